@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test check interop demo bench chaos lock docs
+
+run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
+	@$(BIN)/mapnode serve $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 3 $(ARGS)
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+interop: .venv/.runtime tests/interop/node_modules/.installed
+	$(BIN)/python -m tests.interop.run $(ARGS)
+
+demo: .venv/.runtime
+	$(BIN)/python examples/team.py
+
+bench: .venv/.runtime benchmarks/loadgen/node_modules/.installed
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos.delivery $(ARGS)
+
+docs: .venv/.runtime  ## Write the reference pages from the declarations.
+	$(BIN)/python docs/generate.py
+
+lock:  ## Needs uv.
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate pyproject.toml -o requirements/runtime.txt
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate pyproject.toml --extra dev \
+		-c requirements/runtime.txt -o requirements/dev.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: requirements/runtime.txt pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv ..."
+	@$(BIN)/pip install -q --disable-pip-version-check --no-deps -r requirements/runtime.txt -e .
+	@touch $@
+
+.venv/.dev: requirements/dev.txt .venv/.runtime
+	@$(BIN)/pip install -q --disable-pip-version-check --no-deps -r requirements/dev.txt
+	@touch $@
+
+%/node_modules/.installed: %/package-lock.json
+	cd $* && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
+	@touch $@
