@@ -1,0 +1,1 @@
+"""The method families. Each is an extension, and mounts as a third party's would."""

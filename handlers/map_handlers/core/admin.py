@@ -1,0 +1,99 @@
+"""The operator's methods, and the health page."""
+
+from dataclasses import replace
+
+from msgspec import Raw
+from websockets.http11 import Request, Response
+
+from map_handlers.core.listing import page_of_agents
+from map_schemas import __version__
+from map_schemas import admin as wire
+from map_schemas.agents import AgentList, ListParams
+from map_schemas.base import Empty
+from map_server import tokens
+from map_server.delivery import mailbox
+from map_server.directory import agents
+from map_server.extension import Call, Extension
+from map_server.log import chunks
+from map_server.node import Node
+from map_server.paging import page_size, take_page
+from map_server.storage.transaction import Reader
+from map_server.transport.http import json_response
+
+part = Extension("admin")
+
+
+@part.serves("/healthz")
+def health(node: Node, request: Request) -> Response:
+    if node.store.failure is not None:
+        return json_response(503, {"status": "unhealthy", "problem": "the database cannot be written"})
+    return json_response(200, {"status": "ok"})
+
+
+@part.handles(wire.STATUS)
+async def status(call: Call, params: Empty) -> wire.Status:
+    node, directory = call.node, call.node.directory
+    head, (waiting, waiting_bytes), dead = await call.store.read(_sizes)
+    return wire.Status(
+        system_id=node.system_id,
+        version=__version__,
+        url=node.settings.public_url or node.listener.url,
+        started_at=node.started_at,
+        healthy=node.store.failure is None,
+        problem=node.store.failure,
+        connections=len(node.presence.connections),
+        agents=len(directory.agents),
+        agents_online=sum(agent.online for agent in directory.agents.values()),
+        scopes=len(directory.scopes),
+        subscriptions=node.subscriptions.count,
+        log_bytes=head.bytes - head.trimmed_bytes,
+        waiting_messages=waiting,
+        waiting_bytes=waiting_bytes,
+        dead_letters=dead,
+        extensions=[extension.name for extension in node.extensions],
+    )
+
+
+@part.handles(wire.CREATE_TOKEN, exclusive=True)
+async def create_token(call: Call, params: wire.CreateTokenParams) -> wire.CreatedToken:
+    info = tokens.new_info(params.name, params.role, ttl_ms=params.ttl_ms, rate=params.rate)
+    return await call.store.write(tokens.mint, info)
+
+
+@part.handles(wire.LIST_TOKENS)
+def list_tokens(call: Call, params: Empty) -> wire.TokenList:
+    in_force = [token.info for token in call.node.tokens.by_digest.values() if not token.expired]
+    return wire.TokenList(sorted(in_force, key=lambda info: info.id))
+
+
+@part.handles(wire.REVOKE_TOKEN, exclusive=True)
+async def revoke_token(call: Call, params: wire.RevokeParams) -> wire.TokenList:
+    return wire.TokenList(await call.store.write(tokens.revoke, params.token))
+
+
+@part.handles(wire.LIST_ALL_AGENTS)
+def list_all_agents(call: Call, params: ListParams) -> AgentList:
+    return page_of_agents(call.node, replace(call.caller, operator=True), params)
+
+
+@part.handles(wire.TRANSFER_AGENT, exclusive=True)
+async def transfer_agent(call: Call, params: wire.TransferParams) -> Empty:
+    await call.store.write(agents.transfer, call.node.settings, params.agent_id, params.principal)
+    return Empty()
+
+
+@part.handles(wire.READ_MAILBOX)
+async def read_mailbox(call: Call, params: wire.MailboxParams) -> wire.Mailbox:
+    return await call.store.read(_read_mailbox, params, call.store.head)
+
+
+def _sizes(reader: Reader) -> tuple[chunks.Head, list[int], int]:
+    waiting = mailbox.totals(reader, [mailbox.EVERYONE]).get(mailbox.EVERYONE, [0, 0])
+    return chunks.read_head(reader), waiting, reader.value("SELECT count(*) FROM dead_letters")
+
+
+def _read_mailbox(reader: Reader, params: wire.MailboxParams, head: int) -> wire.Mailbox:
+    agents.require(reader, params.agent_id)
+    count, size = mailbox.totals(reader, [params.agent_id]).get(params.agent_id, [0, 0])
+    waiting, _ = mailbox.next_messages(reader, params.agent_id, (), page_size(params.limit or 100), head)
+    return wire.Mailbox(count, size, take_page((Raw(entry.body) for _, entry in waiting), params.limit)[0])

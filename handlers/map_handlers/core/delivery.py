@@ -1,0 +1,65 @@
+"""Confirming messages, and the operator's dead letters."""
+
+import asyncio
+
+from map_schemas import delivery as wire
+from map_schemas.base import Empty
+from map_schemas.errors import InvalidParams
+from map_server.delivery import dead_letters, posting
+from map_server.delivery.courier import Courier
+from map_server.extension import Call, Extension
+
+part = Extension("delivery")
+
+
+@part.handles(wire.ACK, counted=False)
+def acknowledge(call: Call, params: wire.AckParams) -> Empty:
+    message_ids = params.message_ids or []
+    if params.message_id is not None:
+        message_ids.append(params.message_id)
+    elif params.message_ids is None:
+        raise InvalidParams("`messageId` or `messageIds` is needed")
+    for courier in _couriers(call, params.agent_id):
+        if held := [message_id for message_id in message_ids if message_id in courier.in_flight]:
+            courier.confirm(held)
+    return Empty()
+
+
+@part.handles(wire.REJECT, counted=False)
+async def reject(call: Call, params: wire.RejectParams) -> Empty:
+    couriers = _couriers(call, params.agent_id)
+    await asyncio.gather(*(courier.reject(params.message_id, params.reason, params.detail) for courier in couriers))
+    return Empty()
+
+
+@part.handles(wire.SET_WINDOW, counted=False)
+def set_window(call: Call, params: wire.WindowParams) -> Empty:
+    for courier in _couriers(call, params.agent_id):
+        courier.window = params.size
+        courier.review()
+    return Empty()
+
+
+@part.handles(wire.LIST_DEAD_LETTERS)
+async def list_dead_letters(call: Call, params: wire.DeadLetterQuery) -> wire.DeadLetterList:
+    return await call.store.read(dead_letters.page, params)
+
+
+@part.handles(wire.RETRY_DEAD_LETTER, exclusive=True)
+async def retry(call: Call, params: wire.DeadLetterParams) -> wire.RetryResult:
+    return await call.store.write(posting.retry_dead_letter, call.node.settings.delivery, params.id)
+
+
+@part.handles(wire.DISCARD_DEAD_LETTER, exclusive=True)
+async def discard(call: Call, params: wire.DeadLetterParams) -> Empty:
+    await call.store.write(dead_letters.take, params.id)
+    return Empty()
+
+
+def _couriers(call: Call, recipient: str | None) -> list[Courier]:
+    couriers = call.connection.couriers
+    if recipient is None:
+        return list(couriers.values())
+    if recipient not in couriers:
+        call.require_agent(recipient)
+    return [couriers[recipient]]

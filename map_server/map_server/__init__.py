@@ -1,0 +1,1 @@
+"""The node: transport, dispatch, authentication, directory, routing, mailboxes, log and storage."""

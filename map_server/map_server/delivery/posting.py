@@ -1,0 +1,198 @@
+"""Committing messages: the log entry, the mailbox rows and the idempotency key go in together."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct, json, structs
+
+from map_schemas.delivery import RetryResult
+from map_schemas.errors import AgentNotFound, Exhausted, MapError
+from map_schemas.messages import RANKS, STEERING_RANK, SendResult
+from map_server.delivery import dead_letters, mailbox
+from map_server.ids import POOL_PREFIX
+from map_server.log.entries import MessageEntry
+from map_server.settings import Delivery
+from map_server.storage.transaction import Reader, Transaction
+
+# What else a send changes, in the same commit. To refuse the send, it raises a MapError before it writes anything.
+Effect = Callable[[Transaction], None]
+
+_ROW_OVERHEAD_BYTES = 96
+
+
+class Posting(Struct, gc=False):
+    """A routed message on its way to the commit.
+
+    Attributes:
+        key_ms: How long to remember `key`.
+        workers: For a job, the agents that could take it now; of those with the least to do, the first gets it.
+        announced_late: For a job, its delivery is logged when it is confirmed rather than at once.
+        lone: It has one recipient, by name, so a failure for that one fails the send.
+        seq: Its place in the log, once it has one.
+    """
+
+    entry: MessageEntry
+    key: str | None = None
+    key_ms: int = 0
+    workers: Sequence[str] = ()
+    announced_late: bool = False
+    lone: bool = False
+    effects: Sequence[Effect] = ()
+    seq: int = 0
+
+
+class Receipt(Struct, array_like=True, gc=False):
+    """What an idempotency key remembers."""
+
+    result: SendResult
+    seq: int
+
+
+_decode_receipt = json.Decoder(Receipt).decode
+
+
+def rank_of(entry: MessageEntry, recipient: str) -> int:
+    return STEERING_RANK if entry.steered and recipient in entry.steered else RANKS[entry.priority]
+
+
+def post(tx: Transaction, limits: Delivery, postings: list[Posting]) -> list[SendResult | MapError]:
+    """Commit messages in bulk. One that is refused does not disturb the others."""
+    first_results = _first_results(tx, postings)
+    boxes = _Boxes(tx, limits, postings)
+    outcomes: list[SendResult | MapError] = []
+    keys = []
+    for posting in postings:
+        entry, key = posting.entry, posting.key
+        if key is not None and (entry.sender, key) in first_results:
+            outcomes.append(first_results[entry.sender, key])
+            continue
+        try:
+            for effect in posting.effects:
+                effect(tx)
+            result = boxes.put(posting)
+        except MapError as refusal:
+            outcomes.append(refusal)
+            continue
+        if key is not None:
+            first_results[entry.sender, key] = result
+            keys.append((entry.sender, key, tx.now + posting.key_ms, json.encode(Receipt(result, posting.seq))))
+        outcomes.append(result)
+    mailbox.insert(tx, boxes.rows)
+    tx.bulk(
+        "INSERT INTO sent_keys VALUES {rows}"
+        " ON CONFLICT (sender, key) DO UPDATE SET expires_at = excluded.expires_at, receipt = excluded.receipt",
+        keys,
+    )
+    return outcomes
+
+
+def post_one(tx: Transaction, limits: Delivery, posting: Posting) -> SendResult:
+    """Commit a message with whatever else `tx` changes."""
+    [outcome] = post(tx, limits, [posting])
+    if isinstance(outcome, MapError):
+        raise outcome
+    return outcome
+
+
+def retry_dead_letter(tx: Transaction, limits: Delivery, letter_id: str) -> RetryResult:
+    """Queue a dead letter again, with its old id and no lifetime. If that fails, it stays a dead letter."""
+    recipient, entry = dead_letters.take(tx, letter_id)
+    entry = structs.replace(mailbox.again(entry), boxed=[recipient], expires_at=None)
+    post_one(tx, limits, Posting(entry, lone=True))
+    return RetryResult(entry.id, recipient)
+
+
+def receipt_of(reader: Reader, sender: str, key: str) -> Receipt | None:
+    blob = reader.value("SELECT receipt FROM sent_keys WHERE sender = ? AND key = ?", sender, key)
+    return None if blob is None else _decode_receipt(blob)
+
+
+def has_stale_keys(reader: Reader, now: int) -> bool:
+    return bool(reader.one("SELECT 1 FROM sent_keys WHERE expires_at <= ? LIMIT 1", now))
+
+
+def forget_stale_keys(tx: Transaction) -> None:
+    stale = "SELECT sender, key FROM sent_keys WHERE expires_at <= ? LIMIT 8192"
+    tx.run(f"DELETE FROM sent_keys WHERE (sender, key) IN ({stale})", tx.now)
+
+
+def _first_results(tx: Transaction, postings: list[Posting]) -> dict[tuple[str, str], SendResult]:
+    rows = tx.bulk(
+        "SELECT sender, key, expires_at, receipt FROM sent_keys"
+        " WHERE (sender, key) IN (SELECT * FROM (VALUES {rows}) AS wanted)",
+        [(posting.entry.sender, posting.key) for posting in postings if posting.key is not None],
+    )
+    return {(sender, key): _decode_receipt(blob).result for sender, key, until, blob in rows if until > tx.now}
+
+
+class _Boxes:
+    """The mailboxes that one batch touches, and the rows that it adds to them."""
+
+    def __init__(self, tx: Transaction, limits: Delivery, postings: list[Posting]) -> None:
+        self._tx = tx
+        self._limits = limits
+        self.rows: list[mailbox.RowValues] = []
+        wanted = {mailbox.EVERYONE}
+        for posting in postings:
+            wanted.update(posting.entry.boxed, posting.workers)
+        self._totals = mailbox.totals(tx, wanted)
+        self._everyone = self._totals.setdefault(mailbox.EVERYONE, [0, 0])
+        # A recipient may have been removed since the message was routed; it then has no totals.
+        unknown = [(name,) for name in wanted - self._totals.keys()]
+        present = tx.bulk("SELECT id FROM agents WHERE removed = 0 AND id IN (VALUES {rows})", unknown)
+        present += tx.bulk("SELECT participant FROM sessions WHERE participant IN (VALUES {rows})", unknown)
+        present += [row for row in unknown if row[0].startswith(POOL_PREFIX)]
+        self._totals |= {name: [0, 0] for (name,) in present}
+
+    def put(self, posting: Posting) -> SendResult:
+        entry, limits = posting.entry, self._limits
+        size = len(entry.body)
+        if entry.boxed and self._everyone[1] + size > limits.total_bytes:
+            raise Exhausted(f"the node already holds its limit of {limits.total_bytes} bytes of waiting messages")
+        if entry.pool is not None:
+            self._assign(posting)
+        seq = posting.seq = self._tx.next_seq
+        self._tx.entries.append(entry)
+        failed = []
+        share = size // (len(entry.boxed) or 1) + _ROW_OVERHEAD_BYTES
+        prompt = set(entry.delivered) if entry.queued or entry.again else None
+        for recipient in entry.boxed:
+            box = self._totals.get(recipient)
+            if box is None or box[0] >= limits.mailbox_messages or box[1] + size > limits.mailbox_bytes:
+                failed.append(recipient)
+                continue
+            box[0] += 1
+            box[1] += size
+            self._everyone[1] += share
+            announce = 0 if prompt is None or recipient in prompt else 1
+            rank = rank_of(entry, recipient)
+            self.rows.append(
+                (recipient, rank, seq, entry.sender, size, share, announce, entry.expires_at, entry.pool, 0)
+            )
+        queued = None if entry.pool in entry.queued else list(entry.queued) or None
+        result = SendResult(entry.id, list(entry.delivered), queued, None, entry.steered)
+        return self._without(failed, posting, result) if failed else result
+
+    def _assign(self, posting: Posting) -> None:
+        """Choose a job's worker, unless there is none or earlier jobs still wait."""
+        entry = posting.entry
+        assert entry.pool is not None
+        workers = [name for name in posting.workers if name in self._totals]
+        if not workers or self._totals[entry.pool][0]:
+            self._tx.signal(mailbox.JOBS_CHANGED, True)
+            return
+        entry.boxed = [min(workers, key=lambda name: self._totals[name][0])]
+        entry.delivered, entry.queued = ((), entry.boxed) if posting.announced_late else (entry.boxed, ())
+
+    def _without(self, failed: list[str], posting: Posting, result: SendResult) -> SendResult:
+        entry, lost = posting.entry, set(failed)
+        entry.boxed = [name for name in entry.boxed if name not in lost]
+        entry.delivered = result.delivered = [name for name in entry.delivered if name not in lost]
+        entry.queued = list(dict.fromkeys([*entry.queued, *failed]))
+        for name in failed:
+            dead_letters.add(self._tx, entry, name, "mailbox_full" if name in self._totals else "recipient_removed")
+        if posting.lone and failed[0] in self._totals:
+            raise Exhausted(f"the mailbox of {failed[0]!r} is full; the message is a dead letter", messageId=entry.id)
+        if posting.lone:
+            raise AgentNotFound(f"there is no agent {failed[0]!r}", agentId=failed[0])
+        result.queued, result.failed = [name for name in result.queued or () if name not in lost] or None, failed
+        return result

@@ -1,0 +1,119 @@
+"""Turns an address into the recipients that a sender may reach."""
+
+from itertools import islice
+
+from map_schemas.addresses import Address
+from map_schemas.agents import ENDED_STATES
+from map_schemas.capabilities import BROADCAST
+from map_schemas.errors import AddressNotFound, AgentNotFound, PermissionDenied, Terminated
+from map_server.access import Access
+from map_server.caller import Caller
+from map_server.directory.directory import Directory
+from map_server.directory.records import AgentRecord, ScopeRecord
+
+NAMED_FORMS = frozenset({"agent", "agents", "participant"})
+_WIDE_FORMS = frozenset({"scope", "role", "broadcast", "participants"})
+
+
+class Recipients:
+    def __init__(self, directory: Directory, access: Access) -> None:
+        self._directory = directory
+        self._access = access
+        # Agents that anyone may message, unless the sender's own rules say otherwise.
+        self._plain: set[str] = set()
+        directory.agent_listeners.append(self._classify)
+
+    def _classify(self, before: AgentRecord | None, agent: AgentRecord) -> None:
+        guarded = agent.id in self._access.veiled or agent.id in self._access.ruled
+        plain = not (guarded or agent.removed or agent.state in ENDED_STATES)
+        (self._plain.add if plain else self._plain.discard)(agent.id)
+
+    def by_name(self, caller: Caller, sender: str, address: Address) -> list[str]:
+        """Each one named must exist and be reachable."""
+        if self._plain.issuperset(address.names) and not self._is_ruled(caller, sender):
+            return [*address.names]
+        return list(dict.fromkeys(self._named(caller, sender, name, address) for name in address.names))
+
+    def in_group(self, caller: Caller, sender: str, address: Address) -> tuple[list[str], ScopeRecord | None]:
+        """The group without the sender and those it cannot reach, and the scope that the address goes through."""
+        if address.form in _WIDE_FORMS:
+            caller.require(BROADCAST, f"sending to a `{address.form}` address")
+        scope_id = address.names[0] if address.form == "scope" else address.within if address.form == "role" else None
+        scope = None if scope_id is None else self._scope(caller, sender, scope_id, address)
+        return self.reachable(caller, sender, address), scope
+
+    def reachable(self, caller: Caller, sender: str, address: Address) -> list[str]:
+        """Those of a group that the sender may message, once it is settled that it may use the address."""
+        group = self._group(sender, address)
+        if sender in group:
+            group.remove(sender)
+        if not self._plain.issuperset(group) or self._is_ruled(caller, sender):
+            group = [name for name in group if self._may_reach(caller, sender, name)]
+        return group
+
+    def _is_ruled(self, caller: Caller, sender: str) -> bool:
+        ruled = self._access.ruled
+        return bool(ruled) and (sender in ruled or caller.name in ruled)
+
+    def _scope(self, caller: Caller, sender: str, scope_id: str, address: Address) -> ScopeRecord:
+        if address.form == "scope" or sender in self._directory.members[scope_id]:
+            return self._access.scope_to_message(caller, sender, scope_id)
+        # `within` only narrows a role, whose agents the sender could each have written to.
+        return self._access.find_scope(caller, scope_id)
+
+    def _named(self, caller: Caller, sender: str, name: str, address: Address) -> str:
+        directory = self._directory
+        recipient = (directory.primary_of(name) or name) if name in directory.sessions else name
+        agent = directory.agents.get(recipient)
+        if not (agent or recipient in directory.sessions) or not self._access.sees_agent(caller, recipient):
+            if address.form == "participant":
+                raise AddressNotFound(f"there is no participant {name!r}", participantId=name)
+            raise AgentNotFound(f"there is no agent {name!r}", agentId=name)
+        if agent and agent.state in ENDED_STATES:
+            raise Terminated(f"agent {recipient!r} has {agent.state}", agentId=recipient)
+        if refusal := self._access.refusal_to_message(caller, sender, recipient):
+            raise PermissionDenied(refusal)
+        return recipient
+
+    def _may_reach(self, caller: Caller, sender: str, name: str) -> bool:
+        agent = self._directory.agents.get(name)
+        if agent and agent.state in ENDED_STATES:
+            return False
+        return self._access.sees_agent(caller, name) and not self._access.refusal_to_message(caller, sender, name)
+
+    def _group(self, sender: str, address: Address) -> list[str]:
+        directory = self._directory
+        match address.form, address.names:
+            case "scope", (scope_id,):
+                return [*directory.members[scope_id]]
+            case "role", (role,) if address.within:
+                return [name for name in directory.with_role[role] if name in directory.members[address.within]]
+            case "role", (role,):
+                return [*directory.with_role[role]]
+            case ("broadcast", _) | ("participants", ("agents",)):
+                return [*directory.agents]
+            case "participants", (kind,):
+                return [*(directory.agents if kind == "all" else ()), *self._clients()]
+            case "system", _:
+                return []
+        if sender not in directory.agents:
+            raise PermissionDenied(f"`{address.form}` is relative to the sender's agent; register first")
+        match address.form:
+            case "parent":
+                return [*islice(directory.ancestors(sender), 1)]
+            case "ancestors":
+                return [*islice(directory.ancestors(sender), address.depth)]
+            case "children":
+                return directory.descendants(sender, address.depth or 1)
+            case "descendants":
+                return directory.descendants(sender, address.depth)
+        return directory.siblings(sender)
+
+    def _clients(self) -> list[str]:
+        directory = self._directory
+        return [
+            session.participant
+            for session in directory.sessions.values()
+            if session.link and session.type in ("client", "system") and session.role != "peer"
+            if directory.primary_of(session.participant) is None
+        ]

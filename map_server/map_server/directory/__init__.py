@@ -1,0 +1,1 @@
+"""Who is here: sessions, agents and scopes, in the database and in memory."""

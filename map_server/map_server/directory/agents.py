@@ -1,0 +1,252 @@
+"""An agent's life: registering, changing, going away, coming back and being removed."""
+
+from typing import NamedTuple
+
+from msgspec import json, structs
+
+from map_schemas.agents import (
+    ENDED_STATES,
+    Agent,
+    Lifecycle,
+    Profile,
+    RegisterParams,
+    UpdateParams,
+    may_become,
+)
+from map_schemas.errors import (
+    AgentNotFound,
+    AlreadyExists,
+    InvalidParams,
+    InvalidState,
+    NotFound,
+    PermissionDenied,
+    QuotaExceeded,
+    SpawnFailed,
+)
+from map_schemas.permissions import Permissions
+from map_schemas.sessions import DisconnectPolicy
+from map_server.caller import Actor
+from map_server.delivery import mailbox
+from map_server.directory import scopes
+from map_server.directory.records import AgentRecord, load_agent, load_agents_where, load_session, save_agent
+from map_server.ids import RESERVED_IDS, RESERVED_PREFIXES, new_id
+from map_server.rules import overlay
+from map_server.settings import Settings
+from map_server.storage.transaction import Reader, Transaction
+
+
+class Registration(NamedTuple):
+    agent: AgentRecord
+    previous_owner: str | None
+    resumed: bool
+
+
+def to_wire(agent: AgentRecord) -> Agent:
+    """The agent whole. `Access.describe` takes out what a caller may not see."""
+    return Agent(
+        id=agent.id,
+        state=agent.state,
+        owner_id=agent.owner if agent.online else None,
+        online=agent.online,
+        scopes=list(agent.scopes),
+        lifecycle=Lifecycle(
+            agent.created_at, agent.created_at, agent.stopped_at, agent.active_at, agent.away_since, agent.exit_reason
+        ),
+        **structs.asdict(agent.profile),
+    )
+
+
+def require(reader: Reader, agent_id: str) -> AgentRecord:
+    agent = load_agent(reader, agent_id)
+    if agent is None or agent.removed:
+        raise AgentNotFound(f"there is no agent {agent_id!r}", agentId=agent_id)
+    return agent
+
+
+def register(tx: Transaction, settings: Settings, actor: Actor, params: RegisterParams, lent: bool) -> Registration:
+    """Register an agent, or give the actor's connection one that its principal registered before.
+
+    Raises:
+        AlreadyExists: The id is another principal's, or a live connection has it.
+    """
+    session = load_session(tx, actor.participant)
+    if session is None or session.link is None:
+        raise NotFound("this session has ended or was never stored; connect again")
+    agent_id = params.agent_id or new_id("agent")
+    if agent_id in RESERVED_IDS or agent_id.startswith(RESERVED_PREFIXES):
+        raise InvalidParams(f"`agentId` {agent_id!r} is reserved for the node's own use")
+    agent = load_agent(tx, agent_id) if params.agent_id else None
+    if agent and agent.principal != actor.principal:
+        raise AlreadyExists(f"the agent id {agent_id!r} belongs to another principal", agentId=agent_id)
+    resumed = agent is not None and not agent.removed
+    if agent is None or agent.removed:
+        named = agent.named if agent else params.agent_id is not None
+        agent = AgentRecord(agent_id, actor.principal, Profile(), tx.now, tx.now, named=named)
+    elif agent.owner != actor.participant and agent.online and not agent.lent:
+        raise AlreadyExists(f"agent {agent_id!r} is connected elsewhere", agentId=agent_id)
+
+    before, previous_owner, was_away = agent.profile, agent.owner, not agent.online
+    given = {name: value for name in Profile.__struct_fields__ if (value := getattr(params, name)) is not None}
+    agent.profile = structs.replace(before, **given)
+    if agent.profile.parent and (agent.profile.parent, agent.profile.role) != (before.parent, before.role):
+        _check_parent(tx, settings, agent)
+    if agent.owner != actor.participant:
+        agent.owner, agent.order, agent.lent = actor.participant, tx.next_seq, lent
+    agent.away_since = agent.leaves_at = None
+    if not resumed:
+        data = {"agentId": agent_id, "name": agent.profile.name, "role": agent.profile.role, "ownerId": agent.owner}
+        data = {key: value for key, value in data.items() if value is not None}
+        announced = structs.replace(to_wire(agent), scopes=list(params.scopes or ()))
+        _emit(tx, "agent_registered", agent, **data, agent=announced)
+    elif was_away or previous_owner != agent.owner:
+        _emit(tx, "agent.resumed", agent, ownerId=agent.owner)
+    if agent.state in ENDED_STATES:
+        _enter(tx, agent, "registered")
+    scopes.join_at_registration(tx, actor, agent, params.scopes or [])
+    _save_within_limit(tx, settings, agent)
+    if resumed and previous_owner != agent.owner:
+        mailbox.wake(tx, [agent_id])
+    return Registration(agent, previous_owner, resumed)
+
+
+def update(tx: Transaction, settings: Settings, actor: Actor, params: UpdateParams) -> AgentRecord:
+    agent = require(tx, params.agent_id)
+    profile = agent.profile
+    if params.metadata is not None:
+        profile.metadata = (profile.metadata or {}) | params.metadata
+    if params.environment is not None and params.environment != profile.environment:
+        profile.environment = (profile.environment or {}) | params.environment
+        _emit(tx, "agent_environment_changed", agent, environment=profile.environment)
+    if params.permission_overrides is not None:
+        profile.permission_overrides = overlay(profile.permission_overrides, params.permission_overrides)
+        role = settings.roles.get(profile.role or "")
+        effective = overlay(settings.permissions, role.permissions if role else None, profile.permission_overrides)
+        _emit_permissions(tx, agent, actor, params.permission_overrides, effective)
+    if params.state is not None:
+        _move(tx, agent, params.state)
+    _save_within_limit(tx, settings, agent)
+    return agent
+
+
+def change_state(tx: Transaction, agent_id: str, state: str, reason: str | None, only_from: str | None) -> AgentRecord:
+    agent = require(tx, agent_id)
+    if only_from is not None and agent.state != only_from:
+        raise InvalidState(f"agent {agent_id!r} is {agent.state}, not {only_from}", state=agent.state)
+    _move(tx, agent, state, reason)
+    save_agent(tx, agent)
+    return agent
+
+
+def remove(tx: Transaction, agent_id: str, reason: str | None) -> AgentRecord:
+    """Unregister an agent. Its children stay, without a parent; its waiting messages become dead letters."""
+    agent = require(tx, agent_id)
+    last_seen = structs.replace(agent)
+    for child in load_agents_where(tx, "parent", agent_id):
+        child.profile.parent = None
+        save_agent(tx, child)
+    for scope_id in last_seen.scopes:
+        scopes.take_out(tx, scope_id, agent)
+    mailbox.close(tx, agent_id)
+    profile = agent.profile
+    # Only what is needed to judge its past events is kept.
+    agent.profile = Profile(role=profile.role, parent=profile.parent, visibility=profile.visibility)
+    agent.scopes, agent.removed = last_seen.scopes, True
+    save_agent(tx, agent)
+    _emit(tx, "agent_unregistered", agent, **({"reason": reason} if reason else {}))
+    return last_seen
+
+
+def remove_if_overdue(tx: Transaction, agent_id: str) -> None:
+    agent = load_agent(tx, agent_id)
+    if agent and not agent.removed and agent.leaves_at is not None and agent.leaves_at <= tx.now:
+        remove(tx, agent_id, "away for too long")
+
+
+def go_away(tx: Transaction, settings: Settings, agent: AgentRecord, policy: DisconnectPolicy | None) -> None:
+    policy = policy or DisconnectPolicy()
+    if policy.agent_behavior == "unregister":
+        remove(tx, agent.id, "its connection ended")
+        return
+    lasting = agent.named or policy.agent_behavior == "orphan"
+    stay = int(1000 * (settings.delivery.named_away_seconds if lasting else settings.delivery.generated_away_seconds))
+    if policy.agent_behavior == "grace-period" and policy.grace_period_ms is not None:
+        stay = min(policy.grace_period_ms, int(1000 * settings.delivery.named_away_seconds))
+    agent.away_since, agent.leaves_at = tx.now, tx.now + stay
+    save_agent(tx, agent)
+    _emit(tx, "agent_orphaned", agent, previousOwner=agent.owner)
+
+
+def come_back(tx: Transaction, agent: AgentRecord) -> None:
+    if not agent.online:
+        agent.away_since = agent.leaves_at = None
+        save_agent(tx, agent)
+        _emit(tx, "agent.resumed", agent, ownerId=agent.owner)
+
+
+def transfer(tx: Transaction, settings: Settings, agent_id: str, principal: str) -> None:
+    """Give an id, with all that is stored under it, to another principal."""
+    agent = load_agent(tx, agent_id)
+    if agent is None:
+        raise AgentNotFound(f"the id {agent_id!r} has never been used", agentId=agent_id)
+    if agent.principal != principal:
+        if agent.online and not agent.removed:
+            go_away(tx, settings, agent, None)
+        agent.principal, agent.owner = principal, None
+        save_agent(tx, agent)
+
+
+def _check_parent(tx: Transaction, settings: Settings, child: AgentRecord) -> None:
+    assert child.profile.parent is not None
+    parent = require(tx, child.profile.parent)
+    if parent.state in ENDED_STATES:
+        raise SpawnFailed(f"the parent {parent.id!r} has {parent.state}")
+    rules = settings.roles.get(parent.profile.role or "")
+    if rules and rules.may_spawn is not None and child.profile.role not in rules.may_spawn:
+        allowed = ", ".join(rules.may_spawn) or "none"
+        raise PermissionDenied(
+            f"the role {parent.profile.role!r} may not spawn the role {child.profile.role!r}; it may spawn: {allowed}"
+        )
+    ancestors = tx.column(
+        "WITH RECURSIVE line (id, parent) AS (SELECT id, parent FROM agents WHERE id = ?"
+        " UNION SELECT agents.id, agents.parent FROM agents JOIN line ON agents.id = line.parent) SELECT id FROM line",
+        parent.id,
+    )
+    if child.id in ancestors:
+        raise InvalidParams(f"`parent` {parent.id!r} would make {child.id!r} its own ancestor")
+    if len(ancestors) > settings.limits.hierarchy_depth:
+        raise SpawnFailed(f"the hierarchy may be at most {settings.limits.hierarchy_depth} deep")
+
+
+def _move(tx: Transaction, agent: AgentRecord, state: str, reason: str | None = None) -> None:
+    if state == agent.state:
+        return
+    if not may_become(agent.state, state):
+        raise InvalidState(f"agent {agent.id!r} cannot go from {agent.state} to {state}", state=agent.state)
+    _enter(tx, agent, state, reason)
+
+
+def _enter(tx: Transaction, agent: AgentRecord, state: str, reason: str | None = None) -> None:
+    details = {"reason": reason} if reason else {}
+    _emit(tx, "agent_state_changed", agent, previousState=agent.state, newState=state, **details)
+    agent.state, agent.active_at = state, tx.now
+    agent.stopped_at, agent.exit_reason = (tx.now, reason) if state in ENDED_STATES else (None, None)
+
+
+def _save_within_limit(tx: Transaction, settings: Settings, agent: AgentRecord) -> None:
+    size, limit = len(json.encode(agent.profile)), settings.limits.record_bytes
+    if size > limit:
+        raise QuotaExceeded(f"agent {agent.id!r} would take {size} bytes with its metadata; the limit is {limit}")
+    agent.active_at = tx.now
+    save_agent(tx, agent)
+
+
+def _emit_permissions(
+    tx: Transaction, agent: AgentRecord, actor: Actor, changes: Permissions, effective: Permissions | None
+) -> None:
+    # Rules may name agents that others must not learn of.
+    data = {"agentId": agent.id, "changes": changes, "effectivePermissions": effective, "updatedBy": actor.name}
+    tx.emit("permissions_agent_updated", data, source=agent.id, agents=[agent.id], audience=[agent.id, actor.name])
+
+
+def _emit(tx: Transaction, event_type: str, about: AgentRecord, /, **data: object) -> None:
+    tx.emit(event_type, {"agentId": about.id, **data}, source=about.id, agents=[about.id])

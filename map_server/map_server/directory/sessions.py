@@ -1,0 +1,76 @@
+"""A session's life: opened, away, resumed, closed."""
+
+from map_server.delivery import mailbox
+from map_server.directory import agents
+from map_server.directory.records import SessionRecord, load_agents_where, load_session, save_session
+from map_server.settings import Settings
+from map_server.storage.transaction import Transaction
+
+
+def start(tx: Transaction, session: SessionRecord) -> None:
+    save_session(tx, session)
+    _emit(tx, "participant_connected", session)
+
+
+def resume(tx: Transaction, session: SessionRecord) -> bool:
+    """Move a session and its agents to a new connection. False if it has been closed in the meantime."""
+    before = load_session(tx, session.participant)
+    if before is None:
+        return False
+    save_session(tx, session)
+    if before.link is None:
+        _emit(tx, "participant_connected", session)
+    recipients = [session.participant]
+    for agent in load_agents_where(tx, "owner", session.participant):
+        agents.come_back(tx, agent)
+        recipients.append(agent.id)
+    mailbox.acquit(tx, recipients)
+    mailbox.wake(tx, recipients)
+    return True
+
+
+def leave(tx: Transaction, settings: Settings, participant: str, link: str, suspects: list[mailbox.Slot]) -> None:
+    """Mark a session and its agents as away, unless another connection has resumed it.
+
+    `suspects` are the messages that its client was working on, if it vanished without a word.
+    """
+    session = load_session(tx, participant)
+    if session is None or session.link != link:
+        return
+    session.link, session.active_at = None, tx.now
+    save_session(tx, session)
+    mailbox.suspect(tx, suspects)
+    for agent in load_agents_where(tx, "owner", participant):
+        # Removing one agent changes its children, so each is read again.
+        agents.go_away(tx, settings, agents.require(tx, agent.id), session.policy)
+    _emit(tx, "participant_disconnected", session)
+
+
+def close(tx: Transaction, settings: Settings, participant: str) -> None:
+    """End a session for good. Its agents stay for as long as they may be away."""
+    session = load_session(tx, participant)
+    if session is None:
+        return
+    if session.link is not None:
+        leave(tx, settings, participant, session.link, [])
+    session.link, session.closed = None, True
+    save_session(tx, session)
+    mailbox.close(tx, participant)
+
+
+def close_if_overdue(tx: Transaction, settings: Settings, participant: str) -> None:
+    session = load_session(tx, participant)
+    if session and is_overdue(session, settings, tx.now):
+        close(tx, settings, participant)
+
+
+def is_overdue(session: SessionRecord, settings: Settings, now: int) -> bool:
+    return session.link is None and now - session.active_at > settings.connections.resume_seconds * 1000
+
+
+def _emit(tx: Transaction, event_type: str, session: SessionRecord) -> None:
+    data = {"participantId": session.participant, "participantType": session.type}
+    # An agent's connection usually bears the agent's name, and the agent may turn out to be hidden.
+    if session.name and session.type != "agent":
+        data["name"] = session.name
+    tx.emit(event_type, data, source=session.participant)

@@ -1,0 +1,1 @@
+"""The log as subscribers see it: filters, live events, catch-up and replay."""

@@ -1,0 +1,197 @@
+"""Subscriptions: cursors on the log.
+
+One that is at the head is handed each commit as it happens. One that cannot keep up, or starts in the past, reads the
+log at its own pace until it is at the head again. Either way it sees each event once and in order, and the node keeps
+nothing in memory for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any
+
+from msgspec import json
+
+from map_schemas.errors import Exhausted
+from map_schemas.events import OVERFLOW, Event, EventDelivery
+from map_server.directory.directory import Directory
+from map_server.events import positions
+from map_server.events.filters import Subject, concerned, has_glob, source_of
+from map_server.events.view import View
+from map_server.ids import new_id, now_ms
+from map_server.log.entries import Chunk, MessageEntry, Signal
+from map_server.storage.store import Store
+
+if TYPE_CHECKING:
+    from map_server.rpc.connection import Connection
+
+# For a subscriber that acknowledges. The official client drops events past this many unread.
+_UNACKNOWLEDGED = 1000
+_RETRY_SECONDS = 0.5
+_NOTIFICATION = b'{"jsonrpc":"2.0","method":"map/event","params":%b}'
+_encode = json.Encoder().encode
+
+
+class Subscription:
+    def __init__(self, hub: Subscriptions, connection: Connection, view: View, after: int) -> None:
+        self.id = new_id("sub")
+        self.view = view
+        self.connection = connection
+        self.live = False
+        self._hub = hub
+        self._position = after
+        self._sent = 0
+        self._may_send: float = float("inf")
+        self._unblocked = asyncio.Event()
+        # It begins behind, so that the result of `map/subscribe` is written before any event.
+        self._task = hub.spawn(self._catch_up())
+
+    def acknowledge(self, up_to: int) -> None:
+        self._may_send = min(up_to, self._sent) + _UNACKNOWLEDGED
+        self.review()
+
+    def review(self) -> None:
+        self._unblocked.set()
+
+    def stop(self) -> None:
+        self.live = False
+        self._task.cancel()
+
+    def offer(self, seq: int, time: int, id_prefix: str, entry: Subject) -> None:
+        for position, event in self.view.events(seq, time, id_prefix, entry):
+            if self.connection.congested or self._sent >= self._may_send:
+                self.live, self._position = False, position - 1
+                self._task = self._hub.spawn(self._catch_up())
+                return
+            self._send(event)
+
+    def _send(self, event: Event) -> None:
+        self._sent += 1
+        self.connection.send(
+            _NOTIFICATION % _encode(EventDelivery(self.id, self._sent, event.id, event.timestamp, event))
+        )
+
+    async def _wait_for_room(self) -> None:
+        while self.connection.congested or self._sent >= self._may_send:
+            self._unblocked.clear()
+            await self._unblocked.wait()
+
+    async def _catch_up(self) -> None:
+        store = self._hub.store
+        while self._position < positions.end_of(store.head):
+            await self._wait_for_room()
+            try:
+                events, reached, oldest = await self.view.read(store, self._position)
+            except Exhausted:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if self._position < oldest:
+                self._send(_overflow(self._position, oldest))
+            for _, event in events:
+                await self._wait_for_room()
+                self._send(event)
+            self._position = reached
+        self.live = True
+
+
+def _overflow(position: int, oldest: int) -> Event:
+    data = {
+        # The filter cannot be run on what is gone, so this counts entries of the log.
+        "eventsDropped": (oldest - position + 1) // 2,
+        "recommendation": "These events left the log before they were read. Read the present state again.",
+    }
+    return Event(new_id("overflow"), OVERFLOW, now_ms(), None, data)
+
+
+class Subscriptions:
+    """All subscriptions, indexed by what their filters ask for, so that an entry meets only those that may want it."""
+
+    def __init__(
+        self, store: Store, directory: Directory, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+    ) -> None:
+        self.store = store
+        self.spawn = spawn
+        self.count = 0
+        self._directory = directory
+        self._unkeyed: list[Subscription] = []
+        self._unkeyed_for_messages: list[Subscription] = []
+        self._keyed: dict[str, dict[str, list[Subscription]]] = {}
+        store.follow(self._follow)
+
+    def add(self, connection: Connection, view: View, after: int) -> Subscription:
+        subscription = Subscription(self, connection, view, after)
+        connection.subscriptions[subscription.id] = subscription
+        if key := _index_key(view):
+            for value in key[1]:
+                self._keyed.setdefault(key[0], {}).setdefault(value, []).append(subscription)
+        else:
+            self._unkeyed.append(subscription)
+            if view.wants_messages:
+                self._unkeyed_for_messages.append(subscription)
+        self._counted(+1)
+        return subscription
+
+    def remove(self, subscription: Subscription) -> None:
+        subscription.stop()
+        del subscription.connection.subscriptions[subscription.id]
+        if key := _index_key(subscription.view):
+            index = self._keyed[key[0]]
+            for value in key[1]:
+                index[value].remove(subscription)
+                if not index[value]:
+                    del index[value]
+            if not index:
+                del self._keyed[key[0]]
+        else:
+            self._unkeyed.remove(subscription)
+            if subscription.view.wants_messages:
+                self._unkeyed_for_messages.remove(subscription)
+        self._counted(-1)
+
+    def _counted(self, change: int) -> None:
+        self.count += change
+        self.store.watched = self.count > 0
+
+    def _follow(self, chunk: Chunk) -> None:
+        if not self.count:
+            return
+        time, id_prefix = chunk.time, positions.time_prefix(chunk.time)
+        for seq, entry in enumerate(chunk.entries, chunk.first):
+            if isinstance(entry, Signal):
+                continue
+            for subscription in self._unkeyed_for_messages if type(entry) is MessageEntry else self._unkeyed:
+                if subscription.live:
+                    subscription.offer(seq, time, id_prefix, entry)
+            for dimension, index in self._keyed.items():
+                for subscription in {s for value in self._values(dimension, entry) for s in index.get(value or "", ())}:
+                    if subscription.live:
+                        subscription.offer(seq, time, id_prefix, entry)
+
+    def _values(self, dimension: str, entry: Subject) -> Iterable[str | None]:
+        match dimension:
+            case "source":
+                return (source_of(entry),)
+            case "correlation":
+                return (entry.correlation_id,)
+            case "scope":
+                return (entry.scope,)
+            case "tree":
+                return [above for name in concerned(entry) for above in (name, *self._directory.ancestors(name))]
+        agents = map(self._directory.known, (source_of(entry), *concerned(entry)))
+        return [agent.profile.role for agent in agents if agent]
+
+
+def _index_key(view: View) -> tuple[str, set[str]] | None:
+    """One thing that every event passing the filter must have, and the values that it may take."""
+    wanted = view.filter
+    sources = wanted.from_agents or wanted.agents
+    root = wanted.subtree or wanted.descendants
+    choices = {
+        "correlation": wanted.correlation_ids,
+        "source": None if has_glob(sources or ()) else sources,
+        "scope": wanted.scopes,
+        "tree": [root] if root else None,
+        "role": wanted.from_roles or wanted.roles,
+    }
+    return next(((dimension, set(values)) for dimension, values in choices.items() if values), None)

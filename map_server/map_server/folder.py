@@ -1,0 +1,39 @@
+"""The data folder: private to the user, and used by one node at a time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from map_server.problems import SetupError
+
+LOCK_FILE = "node.lock"
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Create the folder if need be, and keep other nodes out of it."""
+    lock = FileLock(folder / LOCK_FILE, mode=0o600)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise SetupError(f"another node is running on {folder}; stop it, or choose another with --data") from None
+    except OSError as error:
+        raise SetupError(f"cannot use {folder} as the data folder: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Write a file that only this user can read. A crash leaves the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,1 @@
+"""The log: every event and message, in one order."""

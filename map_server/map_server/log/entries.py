@@ -1,0 +1,83 @@
+"""What the log holds. These are stored by position, so new fields go last and have defaults."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+class MessageEntry(Struct, array_like=True, omit_defaults=True, tag=0, tag_field="kind", gc=False):
+    """One send. Its `message_sent` and `message_delivered` events are derived from it.
+
+    Attributes:
+        to: The address, as JSON.
+        body: The whole message, as JSON.
+        delivered: Who got it at once.
+        boxed: Who has a mailbox row for it.
+        queued: Its other recipients. A later delivery is logged as a copy with `again` set.
+        named: The address lists its recipients, so showing it would reveal them.
+        audience: As in `EventEntry`.
+        question: It expects a response and is not one.
+        steered: For each recipient that takes it as one, `inject` or `interrupt`.
+        pool: For a job that one worker takes, the mailbox in which it waits for one.
+    """
+
+    id: str
+    sender: str
+    to: bytes
+    timestamp: int
+    body: bytes
+    delivered: Sequence[str]
+    named: bool = True
+    boxed: Sequence[str] = ()
+    queued: Sequence[str] = ()
+    scope: str | None = None
+    audience: Sequence[str] | None = None
+    priority: str | None = None
+    correlation_id: str | None = None
+    question: bool = False
+    expires_at: int | None = None
+    steered: dict[str, str] | None = None
+    pool: str | None = None
+    again: bool = False
+
+
+class EventEntry(Struct, array_like=True, omit_defaults=True, tag=1, tag_field="kind", gc=False):
+    """Any other event.
+
+    Attributes:
+        data: JSON.
+        agents: The agents that the data reveals. Only those who may see them all see the event.
+        scope: The scope that it is about, for filters and for rules on scopes.
+        audience: If set, only these see it: ids of agents or participants, and `ScopeRecord.key` for a scope's members.
+    """
+
+    type: str
+    data: bytes
+    source: str | None = None
+    agents: Sequence[str] = ()
+    scope: str | None = None
+    audience: Sequence[str] | None = None
+    priority: str | None = None
+    correlation_id: str | None = None
+
+
+class Signal(Struct, array_like=True, tag=2, tag_field="kind", gc=False):
+    """A change that nodes apply to their caches."""
+
+    topic: str
+    data: bytes
+
+
+Entry = MessageEntry | EventEntry | Signal
+
+
+class Chunk(Struct, gc=False):
+    """Entries that were committed together, numbered from `first`."""
+
+    first: int
+    time: int
+    entries: list[Entry]
+
+    @property
+    def last(self) -> int:
+        return self.first + len(self.entries) - 1

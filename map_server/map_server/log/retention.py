@@ -1,0 +1,43 @@
+"""Cuts the oldest end of the log. No cursor holds it back, and no message that is still owed is lost."""
+
+from map_server.log import chunks
+from map_server.settings import Retention
+from map_server.storage.transaction import Reader, Transaction
+
+# One step holds the write lock only briefly.
+_STEP_ROWS = 512
+_STEP_BYTES = 16 * 2**20
+
+
+def overdue(reader: Reader, retention: Retention, now: int) -> tuple[int, int, int] | None:
+    """The `last`, `time` and `ends_at` of the row up to which the next step should cut, if any."""
+    head = chunks.read_head(reader)
+    oldest_time, starts_at = now - retention.log_seconds * 1000, head.trimmed_bytes
+    cut = None
+    for last, time, ends_at in reader.all("SELECT last, time, ends_at FROM log ORDER BY last LIMIT ?", _STEP_ROWS):
+        if time >= oldest_time and head.bytes - starts_at <= retention.log_bytes:
+            break
+        cut, starts_at = (last, time, ends_at), ends_at
+        if ends_at - head.trimmed_bytes > _STEP_BYTES:
+            break
+    return cut
+
+
+def trim(tx: Transaction, retention: Retention) -> None:
+    cut = overdue(tx, retention, tx.now)
+    if cut is None:
+        return
+    after = chunks.read_head(tx).trimmed_seq
+    owed = tx.column("SELECT DISTINCT seq FROM mailbox WHERE seq > ? AND seq <= ? ORDER BY seq", after, cut[0])
+    rescued = [(seq, chunks.encode(entry)) for seq, entry in chunks.read_messages(tx, owed).items()]
+    tx.run("DELETE FROM log WHERE last <= ?", cut[0])
+    tx.bulk("INSERT INTO held (seq, entry) VALUES {rows}", rescued)
+    tx.run("UPDATE log_head SET trimmed_seq = ?, trimmed_time = ?, trimmed_bytes = ?", *cut)
+
+
+def no_longer_owed(reader: Reader) -> list[int]:
+    return reader.column("SELECT seq FROM held WHERE seq NOT IN (SELECT seq FROM mailbox) LIMIT 8192")
+
+
+def release(tx: Transaction, seqs: list[int]) -> None:
+    tx.bulk("DELETE FROM held WHERE seq IN (VALUES {rows})", [(seq,) for seq in seqs])

@@ -1,0 +1,88 @@
+"""The table from a method's name to its handler."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from msgspec import Raw, ValidationError, json
+
+from map_schemas.errors import InvalidParams, InvalidRequest, MapError, MethodNotFound
+from map_schemas.method import Method
+from map_server.extension import Call, Extension, Handler, Translator, settled
+from map_server.problems import SetupError
+
+_decode_fields = json.Decoder(dict[str, Raw] | None).decode
+
+
+@dataclass(slots=True)
+class Route:
+    """Attributes:
+    counted: It counts against a token's rate limit.
+    translate: Turns another spelling's params into a route and the params for it.
+    """
+
+    method: Method[Any, Any]
+    handler: Handler[Any, Any]
+    needs: str
+    decode: Callable[[Raw], Any]
+    exclusive: bool
+    counted: bool
+    translate: Callable[[Call, Raw], tuple[Route, Raw]] | None = None
+
+    def recover(self, params: Raw, error: ValidationError) -> Any:
+        """Params that did not decode: `null` means none, and anything else is refused by name."""
+        if bytes(memoryview(params)[:4]) == b"null":
+            try:
+                return self.decode(Raw(b"{}"))
+            except ValidationError as missing:
+                error = missing
+        raise _refusal(self.method.name, params, error)
+
+
+def _refusal(name: str, params: Raw, error: ValidationError) -> MapError:
+    if bytes(memoryview(params)[:1]) not in b"{[n":
+        return InvalidRequest("`params` must be an object")
+    return InvalidParams(f"wrong params for {name}: {str(error).replace('`$', '`params')}")
+
+
+class Routes(dict[str, Route]):
+    def __init__(self, extensions: Iterable[Extension]) -> None:
+        extensions = list(extensions)
+        for extension in extensions:
+            for method, handler, exclusive, counted in extension.handlers:
+                if method.name in self:
+                    raise SetupError(f"the extension {extension.name!r} serves {method.name}, which is served already")
+                decode = json.Decoder(method.params).decode
+                self[method.name] = Route(method, handler, method.needs.name, decode, exclusive, counted)
+        self.methods = [route.method for route in self.values()]
+        self._published = dict(self)
+        for extension in extensions:
+            for name, method, translator in extension.translators:
+                self[name] = replace(self._published[method.name], translate=partial(self._translate, name, translator))
+
+    def __missing__(self, name: str) -> Route:
+        nearest = difflib.get_close_matches(name[:100], self, n=1, cutoff=0.8)
+        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        raise MethodNotFound(f"there is no method {name[:100]!r}{hint}")
+
+    def _translate(self, name: str, translator: Translator, call: Call, params: Raw) -> tuple[Route, Raw]:
+        try:
+            translation = translator(call, _decode_fields(params) or {})
+        except ValidationError as error:
+            raise _refusal(name, params, error) from None
+        route = self._published[translation.method.name]
+        call.caller.require(route.method.needs, name)
+        if translation.extend is not None:
+            route = replace(route, handler=partial(_extended, route.handler, translation.extend))
+        return route, Raw(json.encode(translation.params))
+
+
+async def _extended(
+    handler: Handler[Any, Any], extend: Callable[[Any], dict[str, Any]], call: Call, params: Any
+) -> Any:
+    result = await settled(handler(call, params))
+    return json.decode(json.encode(result), type=dict[str, Raw]) | extend(result)

@@ -1,0 +1,1 @@
+"""The database: engines, transactions, the writer and migrations."""

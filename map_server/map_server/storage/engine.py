@@ -1,0 +1,54 @@
+"""What a database engine supplies. No other code asks which engine it has."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from map_server.problems import SetupError
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class StorageFailure(Exception):
+    """The database cannot do its work: the disk is full or failing, or the server is away."""
+
+
+class Sql(Protocol):
+    """An open transaction, used on one of the engine's threads."""
+
+    def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
+        """Run one statement with `?` placeholders. Raises StorageFailure if the fault is not the statement's."""
+
+    def define(self, script: str) -> None:
+        """Run schema statements written with TEXT, BIGINT, BLOB, INTEGER PRIMARY KEY and WITHOUT ROWID."""
+
+    def has_table(self, name: str) -> bool: ...
+
+
+class Engine(Protocol):
+    async def open(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+    async def write(self, work: Callable[[Sql], T]) -> T:
+        """Run `work` under the write lock, off the event loop, and commit it durably."""
+
+    async def read(self, work: Callable[[Sql], T]) -> T:
+        """Run `work` on one snapshot, off the event loop."""
+
+    async def back_up_before_migration(self) -> None: ...
+
+    async def give_space_back(self) -> None:
+        """Return what deletions have freed to the file system."""
+
+    async def live_nodes(self) -> set[str]:
+        """The ids of the nodes that are running on this database."""
+
+
+def create_engine(database: str | None, folder: Path, node_id: str) -> Engine:
+    from map_server.storage.sqlite import DATABASE_FILE, SqliteEngine
+
+    if database is not None:
+        raise SetupError("this release keeps its data in SQLite only; leave `database` unset")
+    return SqliteEngine(folder / DATABASE_FILE, node_id)

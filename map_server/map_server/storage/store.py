@@ -1,0 +1,276 @@
+"""The one door to the database.
+
+Writes queue up while a commit is under way, and the next commit takes them all: first the log entries that were
+written behind, then each lane's items in bulk, then single functions, each under a savepoint. After the commit the
+new log entries go to the listeners, before anyone who awaits a write goes on.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from map_schemas.errors import Exhausted
+from map_server.ids import now_ms
+from map_server.log import chunks
+from map_server.log.entries import Chunk, Entry, Signal
+from map_server.storage.engine import Engine, Sql, StorageFailure
+from map_server.storage.transaction import Reader, Topic, Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+logger = logging.getLogger("mapnode.store")
+
+# Past this much uncommitted work, connections stop reading until the next commit.
+_MAX_BACKLOG_BYTES = 4 * 2**20
+_ITEM_OVERHEAD_BYTES = 512
+# How long work that nobody awaits may wait for company.
+_LINGER_SECONDS = 0.010
+_WATCHED_LINGER_SECONDS = 0.001
+_RECOVERY_SECONDS = 0.5
+_PROBE_BYTES = 2**20
+
+# A function that gives one outcome for each of the futures that wait on it.
+_Work = tuple[Callable[[Transaction], Sequence[Any]], list[asyncio.Future[Any]]]
+
+
+class Lane(Generic[T, R]):
+    """Work that is done in bulk: all the items of one commit go to one call of `work`.
+
+    `work` returns an outcome for each item, in order. An exception among them is raised to that item's sender.
+    """
+
+    def __init__(self, store: "Store", work: Callable[[Transaction, list[T]], Sequence[R | Exception]], lazy: bool):
+        self._store = store
+        self._work = work
+        self._lazy = lazy
+        self._items: list[T] = []
+        self._futures: list[asyncio.Future[R]] = []
+
+    def submit(self, item: T, size: int = 0) -> asyncio.Future[R]:
+        future: asyncio.Future[R] = self._store.loop.create_future()
+        self._items.append(item)
+        self._futures.append(future)
+        self._store.note_work(size, self._lazy)
+        return future
+
+    def take(self) -> list[_Work]:
+        items, futures, self._items, self._futures = self._items, self._futures, [], []
+        return [(lambda tx: self._work(tx, items), futures)] if items else []
+
+
+class Store:
+    """Runs domain functions in transactions, and hands each commit's log entries to the listeners.
+
+    Attributes:
+        head: The last place in the log that the listeners have heard of.
+        failure: Why the database cannot be written just now, if it cannot.
+        backlogged: Senders should wait for `when_drained`.
+        watched: Someone is waiting for events, so entries are not left to linger.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.loop = asyncio.get_running_loop()
+        self.head = 0
+        self.head_time = 0
+        self.failure: str | None = None
+        self.backlogged = False
+        self.watched = False
+        self._backlog_bytes = 0
+        self._behind: list[Entry] = []
+        self._lanes: list[Lane[Any, Any]] = []
+        self._singles: list[_Work] = []
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._committing_behind = False
+        self._closing = False
+        self._drain_waiters: list[Callable[[], None]] = []
+        self._topics: dict[str, Topic[Any]] = {}
+        self._listeners: defaultdict[str, list[Callable[[Any], None]]] = defaultdict(list)
+        self._followers: list[Callable[[Chunk], None]] = []
+
+    def start(self, head: chunks.Head) -> None:
+        """Begin to follow the log from `head`, which the caches were loaded at."""
+        self.head, self.head_time = head.seq, head.time
+        self._writer = asyncio.create_task(self._write_forever())
+
+    async def stop(self) -> None:
+        """Commit what is queued, then stop."""
+        self._closing = True
+        self._due.set()
+        await self._writer
+
+    async def read(self, work: Callable[Concatenate[Reader, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await self.engine.read(lambda sql: work(Reader(sql), *args, **kwargs))
+        except StorageFailure as failure:
+            raise Exhausted(f"the node cannot read its database: {failure}") from failure
+
+    def write(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]:
+        """Queue `work` at once. The future has its result once that is durable; if it raises, nothing of it stays."""
+        future: asyncio.Future[T] = self.loop.create_future()
+        self._singles.append((lambda tx: [work(tx, *args, **kwargs)], [future]))
+        self.note_work(0, lazy=False)
+        return future
+
+    def lane(
+        self, work: Callable[[Transaction, list[T]], Sequence[R | Exception]], *, lazy: bool = False
+    ) -> Lane[T, R]:
+        """Open a lane. A lazy one does not start a commit at once. Lanes run in the order in which they were opened."""
+        lane: Lane[T, R] = Lane(self, work, lazy)
+        self._lanes.append(lane)
+        return lane
+
+    def write_behind(self, entry: Entry, size: int) -> None:
+        """Log something that has already happened. Nobody waits for it."""
+        self._behind.append(entry)
+        self.note_work(size, True)
+
+    async def flush(self) -> None:
+        """Wait until all that was written behind so far is in the log."""
+        if (self._behind or self._committing_behind) and self.failure is None:
+            with suppress(Exhausted):
+                await self.write(lambda tx: None)
+
+    def on(self, topic: Topic[T], listener: Callable[[T], None]) -> None:
+        self._topics[topic.name] = topic
+        self._listeners[topic.name].append(listener)
+
+    def follow(self, follower: Callable[[Chunk], None]) -> None:
+        """Hear of every new part of the log, after its signals have been applied."""
+        self._followers.append(follower)
+
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        self._drain_waiters.append(callback)
+
+    def note_work(self, size: int, lazy: bool) -> None:
+        self._backlog_bytes += size + _ITEM_OVERHEAD_BYTES
+        if self._backlog_bytes > _MAX_BACKLOG_BYTES:
+            self.backlogged = True
+            self._due.set()
+        elif not lazy:
+            self._due.set()
+        elif self._timer is None:
+            linger = _WATCHED_LINGER_SECONDS if self.watched or not self._behind else _LINGER_SECONDS
+            self._timer = self.loop.call_later(linger, self._due.set)
+
+    async def _write_forever(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            work = [batch for lane in self._lanes for batch in lane.take()] + self._singles
+            self._singles = []
+            self._release_senders()
+            if self.failure is None or await self._commit([(_probe, [])], take_behind=True):
+                await self._commit(work, take_behind=True)
+            elif work:
+                # Small writes may still fit, and deleting is how room is made.
+                await self._commit(work, take_behind=False)
+            if self._closing and not self._due.is_set():
+                return
+            if self.failure is not None and self._timer is None:
+                self._timer = self.loop.call_later(_RECOVERY_SECONDS, self._due.set)
+
+    def _release_senders(self) -> None:
+        self._backlog_bytes, self.backlogged = 0, False
+        for callback in self._drain_waiters:
+            self.loop.call_soon(callback)
+        self._drain_waiters.clear()
+
+    async def _commit(self, work: list[_Work], *, take_behind: bool) -> bool:
+        behind: list[Entry] = []
+        if take_behind:
+            behind, self._behind = self._behind, []
+        if not work and not behind:
+            return True
+        self._committing_behind = bool(behind)
+        try:
+            outcomes, news = await self.engine.write(partial(_run_all, behind, work, self.head))
+        except Exception as failure:
+            if self.failure is None:
+                logger.error("cannot write: %s", failure, exc_info=not isinstance(failure, StorageFailure))
+            self.failure = str(failure)
+            self._behind[:0] = behind
+            refusal = f"the node cannot write to its database, so nothing was stored: {failure}"
+            for _, futures in work:
+                _settle(futures, [Exhausted(refusal) for _ in futures])
+            return False
+        finally:
+            self._committing_behind = False
+        if take_behind and self.failure is not None:
+            logger.warning("the database can be written again")
+            self.failure = None
+        for (_, futures), outcome in zip(work, outcomes, strict=True):
+            _settle(futures, outcome)
+        self.announce(news)
+        return True
+
+    def announce(self, news: list[Chunk]) -> None:
+        """Hand committed parts of the log to the listeners. Parts that they have heard of are skipped."""
+        news = [chunk for chunk in news if chunk.last > self.head]
+        for signal in [entry for chunk in news for entry in chunk.entries if type(entry) is Signal]:
+            if topic := self._topics.get(signal.topic):
+                _tell(self._listeners[signal.topic], topic.decode(signal.data))
+        for chunk in news:
+            self.head, self.head_time = chunk.last, chunk.time
+            _tell(self._followers, chunk)
+
+
+def _tell(listeners: list[Callable[[T], None]], news: T) -> None:
+    for listener in listeners:
+        try:
+            listener(news)
+        except Exception:
+            logger.exception("a log listener failed")
+
+
+def _settle(futures: list[asyncio.Future[Any]], outcomes: Sequence[Any]) -> None:
+    for future, outcome in zip(futures, outcomes, strict=False):
+        if future.cancelled():
+            continue
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+def _run_all(behind: list[Entry], work: list[_Work], heard: int, sql: Sql) -> tuple[list[Sequence[Any]], list[Chunk]]:
+    head = chunks.read_head(Reader(sql))
+    tx = Transaction(sql, head.seq + 1, max(now_ms(), head.time))
+    # Other nodes may have committed since this one last looked.
+    news = chunks.read(tx, heard + 1, head.seq) if heard < head.seq else []
+    tx.entries += behind
+    outcomes: list[Sequence[Any]] = []
+    for function, futures in work:
+        logged = len(tx.entries)
+        sql.execute("SAVEPOINT work")
+        try:
+            outcomes.append(function(tx))
+        except StorageFailure:
+            raise
+        except Exception as error:
+            sql.execute("ROLLBACK TO work")
+            del tx.entries[logged:]
+            outcomes.append([error] * len(futures))
+        sql.execute("RELEASE work")
+    if tx.entries:
+        news.append(chunks.append(tx, head))
+    return outcomes, news
+
+
+def _probe(tx: Transaction) -> Sequence[None]:
+    """A write large enough that it fails while the disk is still nearly full."""
+    tx.run("INSERT INTO facts (name, value) VALUES ('probe', ?)", "?" * _PROBE_BYTES)
+    tx.run("DELETE FROM facts WHERE name = 'probe'")
+    return []

@@ -1,0 +1,105 @@
+"""What domain functions are handed. Their SQL is portable: `?` placeholders, `ON CONFLICT`, `RETURNING`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from msgspec import json
+
+from map_server.log.entries import Entry, EventEntry, Signal
+from map_server.storage.engine import Row, Sql
+
+T = TypeVar("T")
+
+_MAX_ROWS_PER_STATEMENT = 512
+
+
+class Topic(Generic[T]):
+    """A kind of change that every node must hear of, in log order, to keep its caches right."""
+
+    def __init__(self, name: str, kind: type[T]) -> None:
+        self.name = name
+        self.decode = json.Decoder(kind).decode
+
+
+@lru_cache(maxsize=1024)
+def _with_rows(statement: str, width: int, count: int) -> str:
+    row = f"({','.join('?' * width)})"
+    return statement.replace("{rows}", ",".join([row] * count))
+
+
+class Reader:
+    """One snapshot of the database."""
+
+    def __init__(self, sql: Sql) -> None:
+        self.sql = sql
+
+    def all(self, statement: str, *values: Any) -> list[Row]:
+        return self.sql.execute(statement, values)
+
+    def one(self, statement: str, *values: Any) -> Row | None:
+        rows = self.sql.execute(statement, values)
+        return rows[0] if rows else None
+
+    def value(self, statement: str, *values: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.sql.execute(statement, values)
+        return rows[0][0] if rows else None
+
+    def column(self, statement: str, *values: Any) -> list[Any]:
+        return [row[0] for row in self.sql.execute(statement, values)]
+
+    def bulk(self, statement: str, rows: Sequence[Sequence[Any]]) -> list[Row]:
+        """Run a statement that has `VALUES {rows}` in it for all of `rows`, and gather what it returns.
+
+        Each statement costs a hand-over of the interpreter lock, so many rows share one. Their number is a power
+        of two, which keeps the prepared statements few.
+        """
+        results: list[Row] = []
+        done = 0
+        while left := len(rows) - done:
+            count = min(_MAX_ROWS_PER_STATEMENT, 1 << left.bit_length() - 1)
+            values = list(chain.from_iterable(rows[done : done + count]))
+            results += self.sql.execute(_with_rows(statement, len(rows[0]), count), values)
+            done += count
+        return results
+
+
+class Transaction(Reader):
+    """A turn at the write lock. What it changes and what it logs commit together.
+
+    Attributes:
+        now: The time of this commit, in Unix milliseconds. It never runs backwards.
+    """
+
+    def __init__(self, sql: Sql, first_seq: int, now: int) -> None:
+        super().__init__(sql)
+        self.now = now
+        self.first_seq = first_seq
+        self.entries: list[Entry] = []
+
+    def run(self, statement: str, *values: Any) -> None:
+        self.sql.execute(statement, values)
+
+    @property
+    def next_seq(self) -> int:
+        """The place in the log that the next entry gets."""
+        return self.first_seq + len(self.entries)
+
+    def emit(
+        self,
+        event_type: str,
+        data: object,
+        *,
+        source: str | None = None,
+        agents: Sequence[str] = (),
+        scope: str | None = None,
+        audience: Sequence[str] | None = None,
+    ) -> None:
+        """Log an event for subscribers. `EventEntry` says what the keywords mean."""
+        self.entries.append(EventEntry(event_type, json.encode(data), source, agents, scope, audience))
+
+    def signal(self, topic: Topic[T], value: T) -> None:
+        """Log a change for `Store.on` listeners. Subscribers never see it."""
+        self.entries.append(Signal(topic.name, json.encode(value)))

@@ -1,0 +1,1 @@
+"""Sockets: WebSocket, HTTP and TLS."""

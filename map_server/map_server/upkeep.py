@@ -1,0 +1,88 @@
+"""Background work: what is overdue is removed, and what retention no longer allows is cut."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from map_server import tokens
+from map_server.delivery import dead_letters, mailbox, posting
+from map_server.directory import agents, scopes, sessions
+from map_server.directory.records import load_scope
+from map_server.ids import now_ms
+from map_server.log import retention
+from map_server.storage.transaction import Transaction
+
+if TYPE_CHECKING:
+    from map_server.node import Node
+
+
+async def beat(node: Node) -> None:
+    for connection in list(node.presence.connections):
+        connection.beat()
+
+
+async def clear_up_after_nodes(node: Node) -> None:
+    """End the sessions that no connection has, and the passing scopes of nodes that are gone."""
+    # Listed before asking who lives, so that a node which starts in between is not taken for dead.
+    held = [session for session in node.directory.sessions.values() if session.link is not None]
+    passing = [record for record in node.directory.scopes.values() if not record.scope.persistent]
+    live = await node.store.engine.live_nodes()
+    await asyncio.gather(
+        *(
+            node.store.write(sessions.leave, node.settings, session.participant, session.link or "", [])
+            for session in held
+            if session.node not in live or (session.node == node.id and session.link not in node.presence.by_link)
+        ),
+        *(node.store.write(_delete_scope, r.scope.id, r.key) for r in passing if r.node not in live),
+    )
+
+
+def _delete_scope(tx: Transaction, scope_id: str, key: str) -> None:
+    if (record := load_scope(tx, scope_id)) and record.key == key:
+        scopes.delete(tx, scope_id)
+
+
+async def remove_absent(node: Node) -> None:
+    directory, store, settings, now = node.directory, node.store, node.settings, now_ms()
+    await asyncio.gather(
+        *(
+            store.write(sessions.close_if_overdue, settings, session.participant)
+            for session in directory.sessions.values()
+            if session.link is None and sessions.is_overdue(session, settings, now)
+        ),
+        *(
+            store.write(agents.remove_if_overdue, agent.id)
+            for agent in directory.agents.values()
+            if agent.leaves_at is not None and agent.leaves_at <= now
+        ),
+    )
+    directory.forget_departed()
+
+
+async def expire_messages(node: Node) -> None:
+    def unsent(slots: list[mailbox.Slot]) -> list[mailbox.Slot]:
+        """A message that its recipient already has may be half done; that client decides."""
+        couriers = {node.office.couriers[slot[0]] for slot in slots if slot[0] in node.office.couriers}
+        sent = {slot for courier in couriers for slot in courier.in_flight.values()}
+        here = [slot for slot in slots if slot[0] in node.office.couriers or not node.directory.is_online(slot[0])]
+        return [slot for slot in here if slot not in sent]
+
+    while slots := unsent(await node.store.read(mailbox.expired, now_ms())):
+        await node.store.write(mailbox.fail, slots[:2048], "expired")
+
+
+async def apply_retention(node: Node) -> None:
+    store, rules = node.store, node.settings.retention
+    while await store.read(retention.overdue, rules, now_ms()):
+        await store.write(retention.trim, rules)
+    while seqs := await store.read(retention.no_longer_owed):
+        await store.write(retention.release, seqs)
+    while letters := await store.read(dead_letters.overdue, rules, now_ms()):
+        await store.write(dead_letters.drop, letters)
+    cutoff = now_ms()
+    while await store.read(posting.has_stale_keys, cutoff):
+        await store.write(posting.forget_stale_keys)
+    if expired := node.tokens.long_expired():
+        await store.write(tokens.drop_long_expired, expired)
+    await store.engine.give_space_back()
