@@ -1,0 +1,3 @@
+from map_cli.main import main
+
+main()

@@ -1,0 +1,38 @@
+"""The `mapnode` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from map_cli import agents, dead_letters, messages, node, tokens
+from map_cli.common import group
+from map_schemas import __version__
+
+app = group("The server that teams of AI agents meet on. Start with `mapnode serve`.")
+app.add_typer(node.app)
+app.add_typer(messages.app)
+app.add_typer(agents.app, name="agents")
+app.add_typer(tokens.app, name="token")
+app.add_typer(node.certificates, name="cert")
+app.add_typer(dead_letters.app, name="dead-letters")
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"mapnode {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        from map_cli.output import printable
+        from map_schemas.errors import MapError
+        from map_server.problems import SetupError
+
+        if not isinstance(error, MapError | SetupError):
+            raise
+        sys.exit(f"mapnode: {printable(str(error))}")

@@ -1,0 +1,106 @@
+"""`mapnode send`, `tail` and `call`."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from map_cli import output
+from map_cli.common import group, remote, seconds
+
+if TYPE_CHECKING:
+    from map_cli.remote import Remote
+    from map_schemas.events import Event
+
+app = group("")
+
+
+def _json(text: str, what: str) -> Any:
+    """As it was typed, once it is known to be JSON."""
+    from msgspec import DecodeError, Raw, json
+
+    try:
+        return json.decode(text, type=Raw)
+    except (DecodeError, UnicodeError, RecursionError) as error:
+        raise typer.BadParameter(f"{what} is not JSON: {error}") from None
+
+
+def _typed_or_piped(text: str) -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig") if text == "-" else text
+    except UnicodeDecodeError:
+        raise typer.BadParameter("standard input is not UTF-8 text") from None
+
+
+@app.command()
+@remote
+async def send(
+    node: "Remote",
+    to: Annotated[str, Argument(help='An agent\'s id, or an address such as \'{"role": "worker"}\'.')],
+    payload: Annotated[str, Argument(help="JSON if it starts with { or [, else text. - reads standard input.")],
+    wait: Annotated[
+        float | None, Option(parser=seconds, metavar="DURATION", help="Wait this long for an answer, and print it.")
+    ] = None,
+    priority: Annotated[Literal["urgent", "high", "normal", "low"], Option()] = "normal",
+    text: Annotated[bool, Option("--text", help="Send the payload as text, whatever it starts with.")] = False,
+) -> None:
+    """Send a message."""
+    address = _json(to, "TO") if to.lstrip().startswith("{") else to
+    payload = _typed_or_piped(payload)
+    body = _json(payload, "PAYLOAD") if payload.lstrip().startswith(("{", "[")) and not text else payload
+    if wait is not None:
+        answer = (await node.client.request(address, body, timeout=wait, priority=priority)).payload
+        node.show(answer, lambda: output.line(answer if isinstance(answer, str) else output.compact(answer)))
+        return
+    sent = await node.client.send(address, body, priority=priority)
+    fates = {"delivered to": sent.delivered, "queued for": sent.queued, "failed for": sent.failed}
+    summary = "; ".join(f"{fate} {', '.join(names)}" for fate, names in fates.items() if names)
+    node.show(sent, lambda: output.line(f"{sent.message_id}: {summary or 'nobody matches the address'}"))
+
+
+@app.command()
+@remote
+async def tail(
+    node: "Remote",
+    types: Annotated[list[str] | None, Option("--type", help="Only these events, as in 'agent.*'.")] = None,
+    agent: Annotated[str | None, Option(help="Only events about this agent and its descendants.")] = None,
+    scope: Annotated[list[str] | None, Option(help="Only events in this scope.")] = None,
+    since: Annotated[float | None, Option(parser=seconds, metavar="DURATION", help="Begin this long ago.")] = None,
+    count: Annotated[int | None, Option("--count", "-n", min=1, help="End after this many events.")] = None,
+) -> None:
+    """Print events as they happen."""
+    start = None if since is None else max(0, int((time.time() - since) * 1000))
+    async with node.client.subscribe(event_types=types, subtree=agent, scopes=scope, replay_from=start) as events:
+        shown = 0
+        async for event in events:
+            output.as_json(event) if node.as_json else output.line(_described(event))
+            if (shown := shown + 1) == count:
+                return
+
+
+def _described(event: "Event") -> str:
+    data = event.data
+    if event.type == "message_sent":
+        to = data["to"] if isinstance(data["to"], str) else output.compact(data["to"])
+        detail = f"{data['from']} → {to}  {output.compact(data['payload']) if 'payload' in data else ''}"
+    elif event.type == "message_delivered":
+        detail = f"{data['from']} → {', '.join(data['deliveredTo'])}"
+    else:
+        detail = output.compact({key: value for key, value in data.items() if key != "agent"} if data else data)
+    return f"{output.moment(event.timestamp, '%H:%M:%S')}  {event.type:<24}  {output.shortened(detail)}"
+
+
+@app.command()
+@remote
+async def call(
+    node: "Remote",
+    method: Annotated[str, Argument(help="As in map/agents/list; rpc.discover lists them all.")],
+    params: Annotated[str, Argument(metavar="JSON", help="The params. - reads standard input.")] = "{}",
+) -> None:
+    """Call any method, and print its result."""
+    from msgspec import json
+
+    result = await node.client.call(method, _json(_typed_or_piped(params), "JSON"))
+    node.show(result, lambda: print(json.format(output.compact(result))))

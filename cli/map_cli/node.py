@@ -1,0 +1,139 @@
+"""Commands about the node itself."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from map_cli import output
+from map_cli.common import Data, group, remote
+
+if TYPE_CHECKING:
+    from map_cli.remote import Remote
+    from map_server.extension import Extension
+    from map_server.node import Node
+    from map_server.settings import Settings
+
+app = group("")
+certificates = group("The node's own certificate authority.")
+
+
+def _folder(data: Path | None) -> Path:
+    from map_sdk._discovery import data_folder
+
+    return data_folder(data)
+
+
+def read_settings(folder: Path, config: Path | None, flags: dict[str, Any]) -> "tuple[Settings, list[Extension]]":
+    from map_server.config import CONFIG_FILE, load_settings
+    from map_server.extension import installed_extensions
+
+    if config is None and os.path.isfile(folder / CONFIG_FILE):  # noqa: PTH113  (Path.is_file raises in a closed folder)
+        config = folder / CONFIG_FILE
+    extensions = installed_extensions()
+    return load_settings(extensions, config, os.environ, flags), extensions
+
+
+@app.command()
+def serve(
+    data: Data = None,
+    host: Annotated[str | None, Option(help="Address to listen on; 127.0.0.1. Any other needs TLS.")] = None,
+    port: Annotated[int | None, Option(help="Port to listen on; 7420.")] = None,
+    system_id: Annotated[str | None, Option(help="This system's name among its peers.")] = None,
+    database: Annotated[str | None, Option(metavar="URL", help="Database; SQLite in the data folder.")] = None,
+    tls: Annotated[bool, Option("--tls", help="Serve TLS, with a certificate that the node makes.")] = False,
+    tls_cert: Annotated[str | None, Option(metavar="FILE", help="Serve TLS with your own certificate.")] = None,
+    tls_key: Annotated[str | None, Option(metavar="FILE", help="That certificate's key.")] = None,
+    behind_proxy: Annotated[bool, Option("--behind-proxy", help="A proxy in front of the node ends TLS.")] = False,
+    public_url: Annotated[str | None, Option(metavar="URL", help="Where others reach the node.")] = None,
+    allow_origins: Annotated[
+        list[str] | None, Option("--allow-origin", help="Let web pages of this origin connect.")
+    ] = None,
+    log_level: Annotated[str | None, Option(help="debug, info, warning or error.")] = None,
+    config: Annotated[
+        Path | None, Option(envvar="MAPNODE_CONFIG", metavar="FILE", help="Settings; DIR/mapnode.toml.")
+    ] = None,
+) -> None:
+    """Run a node."""
+    given = {name: value for name, value in locals().items() if value is not None and value is not False}
+    flags = {name: value for name, value in given.items() if name not in ("data", "config")}
+    import logging
+
+    from map_server.run import run
+
+    settings, extensions = read_settings(_folder(data), config, flags)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("mapnode").setLevel(settings.log_level.upper())
+    run(_folder(data), settings, extensions, lambda node: _greet(node, data))
+
+
+def _greet(node: "Node", data: Path | None) -> None:
+    program = Path(sys.argv[0]).absolute()
+    if program.name != "mapnode" or shutil.which("mapnode") == str(program):
+        program = Path("mapnode")
+    elif program.is_relative_to(Path.cwd()):
+        program = program.relative_to(Path.cwd())
+    command = shlex.join([str(program), "status", *(["--data", str(data)] if data else [])])
+    print(f"mapnode is listening on {node.listener.url}\nData: {node.folder}\nTry:  {command}", flush=True)
+
+
+@app.command()
+@remote
+async def status(node: "Remote") -> None:
+    """Show the node's health and size. Exits with 1 if it is unhealthy."""
+    from map_schemas.admin import STATUS
+    from map_schemas.base import Empty
+
+    found = await node.call(STATUS, Empty())
+    rows = [
+        ("System", f"{found.system_id}, mapnode {found.version}"),
+        ("Address", found.url),
+        ("Health", "ok" if found.healthy else f"unhealthy: {found.problem}"),
+        ("Started", output.moment(found.started_at)),
+        ("Agents", f"{found.agents_online} online of {found.agents}"),
+        ("Connections", found.connections),
+        ("Scopes", found.scopes),
+        ("Subscriptions", found.subscriptions),
+        ("Log", output.size(found.log_bytes)),
+        ("Waiting", f"{found.waiting_messages} messages, {output.size(found.waiting_bytes)}"),
+        ("Dead letters", found.dead_letters),
+        ("Extensions", ", ".join(found.extensions)),
+    ]
+    node.show(found, lambda: output.table((), rows, ""))
+    if not found.healthy:
+        raise typer.Exit(1)
+
+
+@app.command()
+def backup(file: Annotated[Path, typer.Argument(help="The tar file to write.")], data: Data = None) -> None:
+    """Save everything, keys and tokens included, while the node runs or not."""
+    from map_server.backup import back_up
+
+    back_up(_folder(data), file)
+    output.note(f"Wrote {file} ({output.size(file.stat().st_size)}). It holds keys and tokens: keep it private.")
+
+
+@app.command()
+def restore(file: Annotated[Path, typer.Argument(help="What `mapnode backup` wrote.")], data: Data = None) -> None:
+    """Bring a backup back, into a folder that holds no node's data."""
+    from map_server.backup import restore as restore_into
+
+    restore_into(file, _folder(data))
+    output.note(f"Restored into {_folder(data)}.")
+
+
+@certificates.command()
+def export(data: Data = None) -> None:
+    """Print the certificate that clients and browsers must trust to reach a node started with --tls."""
+    from map_server.problems import SetupError
+    from map_server.transport.tls import authority_certificate
+
+    try:
+        sys.stdout.write(authority_certificate(_folder(data)).decode())
+    except OSError as error:
+        raise SetupError(f"cannot use {_folder(data)}: {error.strerror}; start the node with --tls first") from None

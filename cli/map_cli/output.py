@@ -1,0 +1,61 @@
+"""Printing. What agents wrote stays text: it can neither move the cursor nor restyle the terminal."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With control characters written as JSON escapes."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def compact(value: object) -> str:
+    from msgspec import json
+
+    return printable(json.format(json.encode(value), indent=-1).decode())
+
+
+def as_json(value: object) -> None:
+    print(compact(value), flush=True)
+
+
+def line(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    """For the person, not for a pipe."""
+    print(printable(text), file=sys.stderr)
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> None:
+    from rich.cells import cell_len
+
+    cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    if not cells:
+        note(if_empty)
+        return
+    cells = [list(heading), *cells] if heading else cells
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def moment(millis: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str | None:
+    return None if millis is None else time.strftime(form, time.localtime(millis / 1000))
+
+
+def size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def shortened(text: str, most: int = 200) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"

@@ -1,0 +1,73 @@
+"""The Python client of a MAP node.
+
+async with connect(name="ada", role="reviewer") as agent:
+    async for message in agent:
+        await message.reply("looks good")
+"""
+
+from map_schemas import __version__
+from map_schemas.errors import (
+    AddressNotFound,
+    AgentNotFound,
+    AlreadyExists,
+    AuthError,
+    AuthFailed,
+    DeliveryFailed,
+    Exhausted,
+    InvalidParams,
+    InvalidRequest,
+    InvalidState,
+    MapError,
+    MethodNotFound,
+    NotFound,
+    NotResponding,
+    PermissionDenied,
+    QuotaExceeded,
+    RateLimited,
+    ScopeNotFound,
+    Terminated,
+    TokenExpired,
+)
+from map_schemas.events import Event
+from map_sdk._connect import connect
+from map_sdk._session import Reconnection
+from map_sdk.agent import Agent
+from map_sdk.client import Client
+from map_sdk.errors import ConnectFailed, ConnectionLost, Timeout, TransportError
+from map_sdk.message import Message
+from map_sdk.subscription import Subscription
+
+__all__ = [
+    "AddressNotFound",
+    "Agent",
+    "AgentNotFound",
+    "AlreadyExists",
+    "AuthError",
+    "AuthFailed",
+    "Client",
+    "ConnectFailed",
+    "ConnectionLost",
+    "DeliveryFailed",
+    "Event",
+    "Exhausted",
+    "InvalidParams",
+    "InvalidRequest",
+    "InvalidState",
+    "MapError",
+    "Message",
+    "MethodNotFound",
+    "NotFound",
+    "NotResponding",
+    "PermissionDenied",
+    "QuotaExceeded",
+    "RateLimited",
+    "Reconnection",
+    "ScopeNotFound",
+    "Subscription",
+    "Terminated",
+    "Timeout",
+    "TokenExpired",
+    "TransportError",
+    "__version__",
+    "connect",
+]

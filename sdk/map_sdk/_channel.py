@@ -1,0 +1,194 @@
+"""JSON-RPC calls over whichever socket is current. Calls made while there is none wait, in order, for the next."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from copy import copy
+from functools import cache
+from itertools import count
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, Raw, Struct, json
+
+from map_schemas.errors import InvalidRequest, MapError
+from map_schemas.method import Method
+from map_sdk._socket import Socket
+from map_sdk.errors import ConnectionLost, Timeout
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+logger = logging.getLogger("map_sdk")
+
+
+class _Request(Struct, gc=False, tag_field="jsonrpc", tag="2.0", omit_defaults=True):
+    method: str
+    params: Any
+    id: int | None = None
+
+
+class _Error(Struct):
+    code: int
+    message: str = ""
+    data: Any = None
+
+
+class _Incoming(Struct, gc=False):
+    id: int | None = None
+    result: Raw = Raw(b"null")
+    error: _Error | None = None
+    method: str | None = None
+    params: Raw = Raw(b"{}")
+
+
+class _Pending(Struct):
+    future: asyncio.Future[Any]
+    method: str
+    frame: bytes
+    read: Callable[[Raw], Any]
+    repeatable: bool
+    timer: asyncio.TimerHandle
+    sent: bool
+
+
+def _as_json(value: object) -> object:
+    """What msgspec does not know by itself: Pydantic's models and NumPy's arrays."""
+    for convert in ("model_dump", "tolist"):
+        if hasattr(value, convert):
+            return getattr(value, convert)()
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+
+
+encode = json.Encoder(enc_hook=_as_json).encode
+_decode_incoming = json.Decoder(_Incoming).decode
+
+
+@cache
+def _reader_for(kind: Any) -> Callable[[Raw], Any]:
+    return json.Decoder(kind).decode
+
+
+class Channel:
+    """Attributes:
+    ready: The session is set up on `socket`, so ordinary calls may go out.
+    listeners: By method, what to do with a notification's params.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.socket: Socket | None = None
+        self.ready = False
+        self.max_bytes: float = float("inf")
+        self.listeners: dict[str, Callable[[Raw], None]] = {}
+        self.ended: MapError | None = None
+        self._loop = asyncio.get_running_loop()
+        self._ids = count(1)
+        self._pending: dict[int, _Pending] = {}
+
+    def call(
+        self,
+        method: Method[P, R],
+        params: P,
+        *,
+        repeatable: bool = False,
+        timeout: float | None = None,
+        setting_up: bool = False,
+        then: Callable[[R], None] | None = None,
+    ) -> asyncio.Future[R]:
+        """Args:
+        setting_up: It is part of setting a session up, so it goes out before the channel is ready.
+        then: Given the result before any later frame is looked at.
+        """
+        if self.ended is not None:
+            raise copy(self.ended)
+        request_id = next(self._ids)
+        frame = encode(_Request(method.name, params, request_id))
+        if len(frame) > self.max_bytes:
+            raise InvalidRequest(f"the request has {len(frame)} bytes; the node takes at most {self.max_bytes}")
+        read = _reader_for(method.result)  # type: ignore[arg-type]
+        if then is not None:
+            read = _passing_to(then, read)
+        future: asyncio.Future[R] = self._loop.create_future()
+        seconds = self.timeout if timeout is None else timeout
+        timer = self._loop.call_later(seconds, self._expire, request_id, seconds)
+        again = (repeatable or method.repeatable) and not setting_up
+        sent = self.ready or setting_up
+        if sent and self.socket is None:
+            timer.cancel()
+            raise ConnectionLost("the connection was lost while it was being set up")
+        self._pending[request_id] = _Pending(future, method.name, frame, read, again, timer, sent)
+        if sent and self.socket is not None:
+            self.socket.send(frame)
+        return future
+
+    def notify(self, method: Method[P, Any], params: P) -> None:
+        """Sent only if there is a socket: what notifications say is said again after a reconnect."""
+        if self.socket is not None:
+            self.socket.send(encode(_Request(method.name, params)))
+
+    def receive(self, data: bytes) -> None:
+        try:
+            incoming = _decode_incoming(data)
+            if incoming.method is not None:
+                if listener := self.listeners.get(incoming.method):
+                    listener(incoming.params)
+            elif incoming.id in self._pending:
+                self._answer(self._pending.pop(incoming.id), incoming)
+            elif incoming.error is not None:
+                logger.warning("the node refused a frame: %s", incoming.error.message)
+        except DecodeError as error:
+            logger.warning("a frame from the node could not be read: %s", error)
+
+    def become_ready(self) -> None:
+        if self.socket is None:
+            raise ConnectionLost("the connection was lost while it was being set up")
+        self.ready = True
+        for pending in self._pending.values():
+            if not pending.sent and not pending.future.done():
+                pending.sent = True
+                self.socket.send(pending.frame)
+
+    def lose_socket(self) -> None:
+        """Calls that are safe to repeat wait for the next socket; the others fail."""
+        self.socket, self.ready = None, False
+        for request_id, pending in list(self._pending.items()):
+            if pending.sent and not pending.repeatable:
+                self._fail(request_id, ConnectionLost(f"the connection was lost before {pending.method} was answered"))
+            pending.sent = False
+
+    def end(self, error: MapError) -> None:
+        self.ended, self.ready = error, False
+        for request_id in list(self._pending):
+            self._fail(request_id, copy(error))
+
+    def _answer(self, pending: _Pending, incoming: _Incoming) -> None:
+        pending.timer.cancel()
+        try:
+            if (error := incoming.error) is not None:
+                raise MapError.from_wire(error.code, error.message, error.data)
+            result = pending.read(incoming.result)
+        except (MapError, DecodeError) as refusal:
+            if not pending.future.done():
+                pending.future.set_exception(refusal)
+        else:
+            if not pending.future.done():
+                pending.future.set_result(result)
+
+    def _expire(self, request_id: int, seconds: float) -> None:
+        self._fail(request_id, Timeout(f"{self._pending[request_id].method} was not answered in {seconds:g} s"))
+
+    def _fail(self, request_id: int, error: MapError) -> None:
+        pending = self._pending.pop(request_id)
+        pending.timer.cancel()
+        if not pending.future.done():
+            pending.future.set_exception(error)
+
+
+def _passing_to(then: Callable[[R], None], read: Callable[[Raw], R]) -> Callable[[Raw], R]:
+    def read_and_pass(written: Raw) -> R:
+        then(result := read(written))
+        return result
+
+    return read_and_pass

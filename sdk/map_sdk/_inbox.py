@@ -1,0 +1,240 @@
+"""One recipient's messages: each is seen once, waits its turn, and is confirmed when it is done with."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from itertools import count
+from typing import TYPE_CHECKING, Literal
+
+from msgspec import UNSET, Struct, json
+
+from map_schemas.base import Wire
+from map_schemas.delivery import (
+    ACK,
+    DEFAULT_WINDOW,
+    REJECT,
+    SET_WINDOW,
+    AckParams,
+    Failure,
+    RejectParams,
+    WindowParams,
+)
+from map_schemas.errors import DeliveryFailed, MapError
+from map_schemas.messages import RANKS, STEERING_RANK, Envelope, MessageMeta, SendResult
+from map_sdk._channel import Channel
+from map_sdk.message import Message
+
+if TYPE_CHECKING:
+    from map_sdk.client import Client
+
+# With this many unread, the node is asked to keep further messages in the mailbox.
+_MAX_WAITING = 10_000
+_MAX_WINDOW = 2**20
+_NO_META = MessageMeta()
+_decode_meta = json.Decoder(MessageMeta | None).decode
+
+
+class Arrival(Wire, gc=False):
+    """The params of `map/message`."""
+
+    message: Envelope
+    agent_id: str | None = None
+    confirm: bool = False
+    steer: str | None = None
+    expires_in_ms: int | None = None
+
+
+class Question(Struct):
+    """A request that awaits its answer. It fails once it has failed for everyone who was to get it."""
+
+    answer: asyncio.Future[Message]
+    message_id: str | None = None
+    recipients: int = 1
+
+    def note_sent(self, sent: SendResult) -> None:
+        self.message_id, self.recipients = sent.message_id, len(sent.delivered or ()) + len(sent.queued or ())
+
+
+class _Line:
+    """Waiting messages. Priority chooses between senders, and each sender's stay in order."""
+
+    def __init__(self) -> None:
+        self.ids: set[str] = set()
+        self._by_sender: dict[str | None, deque[Message]] = {}
+        self._tickets: list[tuple[int, int, str | None, str]] = []
+        self._numbers = count()
+
+    def add(self, message: Message, rank: int) -> None:
+        sender = None if rank == STEERING_RANK else message.sender
+        self.ids.add(message.id)
+        self._by_sender.setdefault(sender, deque()).append(message)
+        heapq.heappush(self._tickets, (rank, next(self._numbers), sender, message.id))
+
+    def take(self) -> Message | None:
+        while self._tickets:
+            *_, sender, wanted = self._tickets[0]
+            if wanted not in self.ids:
+                heapq.heappop(self._tickets)
+                continue
+            message = self._by_sender[sender].popleft()
+            if not self._by_sender[sender]:
+                del self._by_sender[sender]
+            if message.id in self.ids:
+                self.ids.remove(message.id)
+                return message
+        self._by_sender.clear()
+        return None
+
+
+class Inbox:
+    """Attributes:
+    steer: Offered each injection and interruption; true if a running handler has taken it.
+    in_hand: The message that an iterator gave last.
+    ended: Why no more messages will come.
+    """
+
+    client: Client
+
+    def __init__(self, channel: Channel) -> None:
+        self.recipient: str | None = None
+        self.steer: Callable[[Message], bool] | None = None
+        self.questions: dict[str, Question] = {}
+        self.ended: MapError | None = None
+        self.in_hand: Message | None = None
+        self.finished = asyncio.Event()
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self._line = _Line()
+        self._changed = asyncio.Event()
+        # By message id, the recipient to confirm it as.
+        self._unconfirmed: dict[str, str | None] = {}
+        # The node sends a message again if its confirmation was lost, so the latest are remembered.
+        self._confirmed: OrderedDict[str, None] = OrderedDict()
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._window = DEFAULT_WINDOW
+        self._widest = DEFAULT_WINDOW
+        self._awaiting = 0
+
+    def accept(self, arrival: Arrival) -> None:
+        envelope = arrival.message
+        if arrival.confirm:
+            if envelope.id in self._confirmed:
+                self._channel.notify(ACK, AckParams(None, envelope.id, arrival.agent_id))
+                return
+            if envelope.id in self._unconfirmed:
+                return
+            self._unconfirmed[envelope.id] = arrival.agent_id
+        message = Message(self, envelope, arrival.steer)
+        meta = _NO_META if envelope.meta is UNSET else _decode_meta(envelope.meta) or _NO_META
+        question = self.questions.get(meta.correlation_id or "") if meta.is_result else None
+        if question is not None and not question.answer.done():
+            question.answer.set_result(message)
+            self.confirm(message.id)
+        elif not (arrival.steer and self.steer and self.steer(message)):
+            self.enqueue(message, STEERING_RANK if arrival.steer else RANKS[meta.priority])
+            lifetime_ms = meta.ttl_ms if arrival.expires_in_ms is None else arrival.expires_in_ms
+            if lifetime_ms is not None and lifetime_ms <= 0 and arrival.confirm:
+                self._expire(message.id)
+            elif lifetime_ms is not None:
+                self._expiries[message.id] = self._loop.call_later(lifetime_ms / 1000, self._expire, message.id)
+        self._pace()
+
+    def enqueue(self, message: Message, rank: int) -> None:
+        self._line.add(message, rank)
+        self._changed.set()
+
+    async def take(self) -> Message:
+        """The next message. Raises why there is none, once the inbox has ended."""
+        while self.ended is None:
+            if (message := self._line.take()) is None:
+                self._changed.clear()
+                await self._changed.wait()
+                continue
+            if timer := self._expiries.pop(message.id, None):
+                timer.cancel()
+                # A handler that blocked the event loop has kept the timer from firing.
+                if timer.when() <= self._loop.time():
+                    self.reject(message.id, "expired", None)
+                    continue
+            if self._window != DEFAULT_WINDOW:
+                self._pace()
+            return message
+        raise copy(self.ended)
+
+    def confirm(self, message_id: str) -> None:
+        if message_id in self._unconfirmed:
+            self._channel.notify(ACK, AckParams(None, message_id, self._unconfirmed.pop(message_id)))
+            self._confirmed[message_id] = None
+            if len(self._confirmed) > 16 * self._widest:
+                self._confirmed.popitem(last=False)
+
+    def put_down(self) -> bool:
+        """Confirm the message in hand. Says whether that took a frame."""
+        message, self.in_hand = self.in_hand, None
+        if message is None or message.id not in self._unconfirmed:
+            return False
+        self.confirm(message.id)
+        return True
+
+    def reject(self, message_id: str, reason: Literal["handler_failed", "expired"], detail: str | None) -> None:
+        # Not remembered: an operator may retry the dead letter, and it then comes again with this id.
+        if message_id in self._unconfirmed:
+            detail = detail and detail[:2000].encode(errors="replace").decode()
+            self._channel.notify(REJECT, RejectParams(message_id, self._unconfirmed.pop(message_id), reason, detail))
+
+    @contextmanager
+    def awaiting_answer(self) -> Iterator[None]:
+        """An answer comes behind all that is unread, so the node must be let to send that too."""
+        self._awaiting += 1
+        self._pace()
+        try:
+            yield
+        finally:
+            self._awaiting -= 1
+
+    def note_failure(self, failure: Failure) -> None:
+        for question in self.questions.values():
+            if question.message_id == failure.message_id and failure.reason != "expired":
+                question.recipients -= 1
+                if question.recipients <= 0 and not question.answer.done():
+                    why = f"{failure.reason}: {failure.detail}" if failure.detail else failure.reason
+                    error = DeliveryFailed(f"the request to {failure.recipient!r} failed, {why}", reason=failure.reason)
+                    question.answer.set_exception(error)
+
+    def reconnected(self) -> None:
+        self._window = DEFAULT_WINDOW
+        self._pace()
+
+    def end(self, error: MapError) -> None:
+        if self.ended is None:
+            self.ended = error
+        self.finished.set()
+        self._changed.set()
+        while self._expiries:
+            self._expiries.popitem()[1].cancel()
+        for question in self.questions.values():
+            if not question.answer.done():
+                question.answer.set_exception(copy(error))
+
+    def _expire(self, message_id: str) -> None:
+        self._expiries.pop(message_id, None)
+        self._line.ids.discard(message_id)
+        self.reject(message_id, "expired", None)
+
+    def _pace(self) -> None:
+        if self._awaiting:
+            wanted = max(self._window, DEFAULT_WINDOW)
+            while wanted < min(2 * len(self._unconfirmed), _MAX_WINDOW):
+                wanted *= 2
+        else:
+            wanted = (
+                0 if len(self._line.ids) >= (_MAX_WAITING if self._window else _MAX_WAITING // 2) else DEFAULT_WINDOW
+            )
+        if wanted != self._window:
+            self._window, self._widest = wanted, max(wanted, self._widest)
+            self._channel.notify(SET_WINDOW, WindowParams(wanted, self.recipient))

@@ -1,0 +1,81 @@
+"""What the SDK remembers of an agent, so that it can bring it back on a new connection."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from map_schemas import agents, scopes
+from map_schemas.errors import AgentNotFound, AlreadyExists, PermissionDenied, ScopeNotFound, Terminated
+from map_schemas.sessions import ConnectResult
+from map_sdk._channel import Channel
+
+logger = logging.getLogger("map_sdk")
+
+
+@dataclass
+class Registered:
+    """Attributes:
+    latest: The agent as the node last described it.
+    joined: Its scopes, with their policies.
+    """
+
+    latest: agents.Agent
+    spawned: bool
+    joined: dict[str, scopes.Scope] = field(default_factory=dict)
+    _rejoined: bool = True
+
+    async def restore(self, channel: Channel, hello: ConnectResult) -> bool:
+        """Says whether the node still had the agent.
+
+        Raises:
+            Terminated: While the link was down it was stopped or removed, or another process took it over.
+        """
+        found = next((agent for agent in hello.reclaimed_agents or () if agent.id == self.latest.id), None)
+        if found is None and hello.reconnected and self._rejoined:
+            raise Terminated("taken over or unregistered")
+        if found is None:
+            self._rejoined = False  # Until it is all done: this attempt may be cut short too.
+            kept = await self._register(channel)
+        elif found.state in agents.ENDED_STATES:
+            raise Terminated(found.state)
+        else:
+            kept = self._rejoined
+        if not kept:
+            for scope in self.joined.values():
+                await self._rejoin(channel, scope)
+        self._rejoined = True
+        return kept
+
+    async def _register(self, channel: Channel) -> bool:
+        agent_id, found = self.latest.id, None
+        with suppress(AgentNotFound, PermissionDenied):
+            found = (await channel.call(agents.GET_AGENT, agents.GetParams(agent_id), setting_up=True)).agent
+        if found and found.state in agents.ENDED_STATES:
+            raise Terminated(found.state)
+        if found and found.online and self.spawned:
+            raise Terminated("taken over")
+        # A node that has the agent knows best what it is now.
+        profile = {name: getattr(found or self.latest, name) for name in agents.Profile.__struct_fields__}
+        try:
+            if self.spawned:
+                await channel.call(
+                    agents.SPAWN_AGENT, agents.SpawnParams(agent_id=agent_id, **profile), setting_up=True
+                )
+                return found is not None
+            params = agents.RegisterParams(agent_id=agent_id, **profile)
+            return bool((await channel.call(agents.REGISTER_AGENT, params, setting_up=True)).resumed)
+        except AgentNotFound as missing_parent:
+            missing_parent.retryable = True  # The parent is probably on its way back too.
+            raise
+
+    async def _rejoin(self, channel: Channel, scope: scopes.Scope) -> None:
+        # It is created with the policies that it had; naming it at registration would open it to all.
+        fields = {name: value for name, value in structs.asdict(scope).items() if name not in ("id", "parent")}
+        with suppress(AlreadyExists, PermissionDenied):
+            await channel.call(scopes.CREATE_SCOPE, scopes.CreateParams(scope_id=scope.id, **fields), setting_up=True)
+        try:
+            await channel.call(scopes.JOIN_SCOPE, scopes.MembershipParams(scope.id, self.latest.id), setting_up=True)
+        except (PermissionDenied, ScopeNotFound) as refusal:
+            logger.warning("%s could not join %s again: %s", self.latest.id, scope.id, refusal)

@@ -1,0 +1,271 @@
+"""A session with a node, kept alive across sockets: it reconnects, and restores agents, scopes and subscriptions."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw, json, structs
+
+from map_schemas import sessions
+from map_schemas.base import PROTOCOL_VERSION
+from map_schemas.delivery import ENDED_NOTIFICATION, FAILED_NOTIFICATION, Ended, Failure
+from map_schemas.errors import AuthFailed, AuthRequired, MapError, Terminated
+from map_schemas.events import EVENT_NOTIFICATION
+from map_schemas.messages import MESSAGE_NOTIFICATION
+from map_sdk._channel import Channel
+from map_sdk._discovery import Locator, Target
+from map_sdk._inbox import Arrival, Inbox
+from map_sdk._registered import Registered
+from map_sdk._socket import Socket
+from map_sdk.errors import ConnectFailed, ConnectionLost
+from map_sdk.subscription import Arrived, Subscription
+
+if TYPE_CHECKING:
+    from map_sdk._handlers import Handlers
+
+logger = logging.getLogger("map_sdk")
+
+_FIRST_BACKOFF_SECONDS = 0.05
+_LONGEST_BACKOFF_SECONDS = 2
+_GOODBYE_SECONDS = 5
+_CONFIRMS = sessions.WishedCapabilities(sessions.DeliveryWish(confirms=True))
+_decode_arrival = json.Decoder(Arrival).decode
+_decode_event = json.Decoder(Arrived).decode
+
+
+@dataclass(frozen=True)
+class Reconnection:
+    """Attributes:
+    resumed: The node still had this client's agents, with their mailboxes. If not, they were registered afresh.
+    """
+
+    resumed: bool
+
+
+class Session:
+    """Attributes:
+    inbox: That of the primary agent, or of the participant if it has none.
+    inboxes: By agent id.
+    """
+
+    def __init__(
+        self,
+        locator: Locator,
+        kind: sessions.ParticipantType,
+        name: str | None,
+        *,
+        timeout: float = 30,
+        heartbeat: float = 15,
+        reconnect_for: float | None = 60,
+    ) -> None:
+        self.channel = Channel(timeout)
+        self.inbox = Inbox(self.channel)
+        self.inboxes: dict[str, Inbox] = {}
+        self.registered: dict[str, Registered] = {}
+        self.subscriptions: dict[str, Subscription] = {}
+        self.handlers: dict[Inbox, Handlers] = {}
+        self.on_reconnect: list[Callable[[Reconnection], object]] = []
+        self.on_failure: list[Callable[[Failure], object]] = []
+        self.closed = False
+        self._locator = locator
+        self._params = sessions.ConnectParams(PROTOCOL_VERSION, kind, name, _CONFIRMS)
+        self._heartbeat = heartbeat
+        self._reconnect_for = reconnect_for
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._last_good = 0
+        self.channel.listeners = {
+            MESSAGE_NOTIFICATION: self._message,
+            EVENT_NOTIFICATION: self._event,
+            FAILED_NOTIFICATION: self._failure,
+            ENDED_NOTIFICATION: self._agent_ended,
+        }
+
+    async def open(self) -> None:
+        socket = await self._dial()
+        self.channel.become_ready()
+        self._run(self._stay_connected(socket))
+
+    async def close(self, *, politely: bool = True) -> None:
+        """Without `politely`, the node takes it that the process died on the message that it was working on."""
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            await asyncio.gather(*(handlers.stop() for handlers in self.handlers.values()))
+            if politely and self.channel.ready:
+                with suppress(MapError):
+                    await self.channel.call(sessions.DISCONNECT, sessions.DisconnectParams(), timeout=_GOODBYE_SECONDS)
+        finally:
+            socket = self.channel.socket
+            self._end(ConnectionLost("the connection has been closed"), quietly=True)
+            tasks = self._tasks - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            if socket is not None:
+                await socket.close()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def inbox_of(self, agent_id: str) -> Inbox:
+        """A child's first message may come before the result that names the child."""
+        if agent_id not in self.inboxes:
+            self.inboxes[agent_id] = inbox = Inbox(self.channel)
+            inbox.recipient = agent_id
+        return self.inboxes[agent_id]
+
+    def tell(self, callbacks: list[Callable[[Any], object]], news: object) -> None:
+        """An application's callbacks run off the read loop, and cannot break the session."""
+
+        async def run(callback: Callable[[Any], object]) -> None:
+            try:
+                is_async = inspect.iscoroutinefunction(callback)
+                outcome = callback(news) if is_async else await asyncio.to_thread(callback, news)
+                if inspect.isawaitable(outcome):
+                    await outcome
+            except Exception:
+                logger.exception("a callback failed")
+
+        for callback in callbacks:
+            self._run(run(callback))
+
+    # Connecting
+
+    async def _dial(self) -> Socket:
+        targets = self._locator.targets()
+        for step in range(len(targets)):
+            index = (self._last_good + step) % len(targets)
+            try:
+                socket = await self._shake_hands(targets[index])
+            except MapError as error:
+                if not error.retryable or step == len(targets) - 1:
+                    raise
+            else:
+                self._last_good = index
+                return socket
+        raise ConnectFailed("no URL was given")
+
+    async def _shake_hands(self, target: Target) -> Socket:
+        socket = Socket(target, self._heartbeat, self.channel.receive)
+        await socket.open()
+        self.channel.socket = socket
+        socket.closed.add_done_callback(lambda _: self._drop(socket))
+        try:
+            params = structs.replace(
+                self._params, auth=sessions.Auth(credential=target.token) if target.token else None
+            )
+            self.hello = await self.channel.call(sessions.CONNECT, params, setting_up=True)
+            if self.hello.auth_required:
+                raise AuthRequired(f"the node at {target} needs a token: pass token=, or set MAP_TOKEN")
+        except BaseException:
+            self._drop(socket)
+            raise
+        self._params.resume_token = self.hello.resume_token
+        self.channel.max_bytes = self.hello.capabilities.get("x-limits", {}).get("messageBytes", float("inf"))
+        return socket
+
+    def _drop(self, socket: Socket) -> None:
+        socket.abort()
+        if self.channel.socket is socket:
+            self.channel.lose_socket()
+
+    async def _stay_connected(self, socket: Socket) -> None:
+        try:
+            while True:
+                code, reason = await asyncio.shield(socket.closed)
+                if code == sessions.CLOSE_CREDENTIAL_ENDED:
+                    raise AuthFailed(reason)
+                if code == sessions.CLOSE_SUPERSEDED or self._reconnect_for == 0 or self.closed:
+                    raise ConnectionLost(f"the connection ended: {reason}")
+                logger.info("the connection was lost (%s); reconnecting", reason)
+                socket = await self._reconnect()
+        except MapError as error:
+            self._end(error, quietly=self.closed)
+
+    async def _reconnect(self) -> Socket:
+        cause: MapError | None = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._reconnect_for):
+                for attempt in count():
+                    try:
+                        return await self._come_back()
+                    except MapError as error:
+                        if not error.retryable:
+                            raise
+                        cause = error
+                    # With jitter, so that a restarted node does not meet all its agents in the same instant.
+                    backoff = min(_FIRST_BACKOFF_SECONDS * 1.5 ** min(attempt, 20), _LONGEST_BACKOFF_SECONDS)
+                    await asyncio.sleep(backoff * random.uniform(0.5, 1))
+        raise ConnectionLost(f"the node did not come back in {self._reconnect_for:g} s: {cause or 'no answer'}")
+
+    async def _come_back(self) -> Socket:
+        socket = await self._dial()
+        try:
+            kept = [await self._restore_agent(agent_id, known) for agent_id, known in list(self.registered.items())]
+            await asyncio.gather(*(subscription._restore() for subscription in list(self.subscriptions.values())))
+            for inbox in {self.inbox, *self.inboxes.values()}:
+                inbox.reconnected()
+            self.channel.become_ready()
+        except BaseException:
+            self._drop(socket)
+            raise
+        self.tell(self.on_reconnect, Reconnection(all(kept) if kept else bool(self.hello.reconnected)))
+        return socket
+
+    async def _restore_agent(self, agent_id: str, registered: Registered) -> bool:
+        """Says whether the node still had it."""
+        try:
+            return await registered.restore(self.channel, self.hello)
+        except Terminated as ended:
+            self._end_agent(agent_id, ended.message)
+            return True
+
+    # Notifications
+
+    def _message(self, params: Raw) -> None:
+        arrival = _decode_arrival(params)
+        agent_id = arrival.agent_id
+        # Until the primary agent's id is known, there is no other agent that a message could be for.
+        if agent_id is None or self.inbox.recipient in (None, agent_id) or agent_id.startswith("participant_"):
+            self.inbox.accept(arrival)
+        else:
+            self.inbox_of(agent_id).accept(arrival)
+
+    def _event(self, params: Raw) -> None:
+        arrived = _decode_event(params)
+        if subscription := self.subscriptions.get(arrived.subscription_id):
+            subscription._accept(arrived)
+
+    def _failure(self, params: Raw) -> None:
+        failure = json.decode(params, type=Failure)
+        self.inboxes.get(failure.sender, self.inbox).note_failure(failure)
+        self.tell(self.on_failure, failure)
+
+    def _agent_ended(self, params: Raw) -> None:
+        ended = json.decode(params, type=Ended)
+        self._end_agent(ended.agent_id, ended.reason)
+
+    def _end_agent(self, agent_id: str, reason: str) -> None:
+        self.registered.pop(agent_id, None)
+        if inbox := self.inboxes.pop(agent_id, None):
+            inbox.end(Terminated(f"agent {agent_id!r} gets no more messages here: {reason}", reason=reason))
+
+    def _end(self, error: MapError, quietly: bool) -> None:
+        if not quietly:
+            logger.warning("the session has ended: %s", error)
+        self.channel.end(self.channel.ended or error)
+        for inbox in (self.inbox, *self.inboxes.values()):
+            inbox.end(error)
+        for subscription in self.subscriptions.values():
+            subscription._end(None if quietly else error)
+
+    def _run(self, work: Any) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

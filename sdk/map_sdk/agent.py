@@ -1,0 +1,150 @@
+"""An agent: a client with an identity, a mailbox, scopes and children."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypedDict, Unpack
+
+from msgspec import convert
+
+from map_schemas import agents as wire
+from map_schemas import scopes as scope_wire
+from map_schemas.errors import AlreadyExists, PermissionDenied, ScopeNotFound
+from map_schemas.permissions import Permissions
+from map_sdk._inbox import Inbox
+from map_sdk._registered import Registered
+from map_sdk._session import Session
+from map_sdk.client import Client
+
+
+class AgentOptions(TypedDict, total=False):
+    """Attributes:
+    agent_id: Its id, if that is not its name.
+    stable: With False, the node makes an id up, and removes the agent soon after it leaves.
+    scopes: Scopes to join. One that does not exist is created, open to all.
+    steering: Which of `inject` and `interrupt` it takes; both unless set.
+    permissions: Its own rules, as MAP's `permissionOverrides`.
+    """
+
+    agent_id: str
+    stable: bool
+    role: str
+    description: str
+    parent: str
+    scopes: Sequence[str]
+    visibility: wire.AgentVisibility
+    metadata: Mapping[str, Any]
+    environment: Mapping[str, Any]
+    capabilities: Mapping[str, Any]
+    capability_descriptor: Mapping[str, Any]
+    permissions: Mapping[str, Any]
+    steering: Sequence[Literal["inject", "interrupt"]]
+
+
+def _fields(name: str | None, options: AgentOptions) -> dict[str, Any]:
+    if unknown := options.keys() - AgentOptions.__optional_keys__:
+        raise TypeError(f"unknown option {unknown.pop()!r}")
+    fields: dict[str, Any] = {"name": name, **options}
+    if fields.pop("stable", True):
+        fields.setdefault("agent_id", name)
+    steering = dict.fromkeys(fields.pop("steering", ("inject", "interrupt")), True)
+    fields["capabilities"] = {"x-steering": steering, **fields.get("capabilities", {})}
+    if "permissions" in fields:
+        fields["permission_overrides"] = convert(fields.pop("permissions"), Permissions)
+    return fields
+
+
+class Agent(Client):
+    """Attributes:
+    env: For a child spawned with a credential, the environment variables with which another process takes it over.
+    """
+
+    def __init__(self, session: Session, inbox: Inbox, registered: Registered) -> None:
+        super().__init__(session, inbox)
+        self.env: dict[str, str] = {}
+        self._registered = registered
+        inbox.recipient = self._sender = self.id
+        session.inboxes[self.id], session.registered[self.id] = inbox, registered
+
+    @classmethod
+    async def _register(cls, session: Session, name: str | None, options: AgentOptions) -> Agent:
+        result = await session.channel.call(wire.REGISTER_AGENT, wire.RegisterParams(**_fields(name, options)))
+        return await cls(session, session.inbox, Registered(result.agent, spawned=False))._note_scopes()
+
+    def __repr__(self) -> str:
+        return f"Agent(id={self.id!r}, role={self.info.role!r})"
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def info(self) -> wire.Agent:
+        """The agent as the node last described it to this client."""
+        return self._registered.latest
+
+    async def close(self) -> None:
+        """Leave, staying registered. A child shares its parent's connection, which stays open."""
+        if self._registered.spawned:
+            self._inbox.put_down()
+        else:
+            await super().close()
+
+    async def update(
+        self,
+        *,
+        state: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        environment: Mapping[str, Any] | None = None,
+    ) -> wire.Agent:
+        """Change its state (`busy`, `idle`, ...), or merge keys into its metadata or environment."""
+        params = wire.UpdateParams(self.id, state, dict(metadata or ()) or None, dict(environment or ()) or None)
+        self._registered.latest = (await self.call(wire.UPDATE_AGENT, params)).agent
+        return self.info
+
+    async def unregister(self, reason: str | None = None) -> None:
+        """Leave for good. Messages that still wait for it become dead letters."""
+        self._inbox.put_down()
+        await self.call(wire.UNREGISTER_AGENT, wire.AgentParams(self.id, reason))
+
+    async def spawn(
+        self, name: str | None = None, *, credential_minutes: float | None = None, **options: Unpack[AgentOptions]
+    ) -> Agent:
+        """Register a child on this connection. No process is started.
+
+        Args:
+            credential_minutes: Also make a token that is good for the child alone, for this long; see `env`.
+        """
+        params = wire.SpawnParams(**{"parent": self.id, **_fields(name, options)}, ttl_minutes=credential_minutes)
+        result = await self.call(wire.SPAWN_AGENT, params)
+        child = Agent(self._session, self._session.inbox_of(result.agent.id), Registered(result.agent, spawned=True))
+        if result.delegated_credentials:
+            child.env = result.delegated_credentials.env
+        return await child._note_scopes()
+
+    async def join(self, scope_id: str, *, create: bool = True) -> scope_wire.Scope:
+        """Join a scope. Unless `create` is False, one that does not exist is created with the default policies."""
+        membership = scope_wire.MembershipParams(scope_id, self.id)
+        try:
+            joined = await self.call(scope_wire.JOIN_SCOPE, membership)
+        except ScopeNotFound:
+            if not create:
+                raise
+            with suppress(AlreadyExists):
+                await self.create_scope(scope_id)
+            joined = await self.call(scope_wire.JOIN_SCOPE, membership)
+        self._registered.latest, self._registered.joined[scope_id] = joined.agent, joined.scope
+        return joined.scope
+
+    async def leave(self, scope_id: str) -> None:
+        left = await self.call(scope_wire.LEAVE_SCOPE, scope_wire.MembershipParams(scope_id, self.id))
+        self._registered.latest = left.agent
+        self._registered.joined.pop(scope_id, None)
+
+    async def _note_scopes(self) -> Agent:
+        for scope_id in self.info.scopes:
+            with suppress(ScopeNotFound, PermissionDenied):
+                found = await self.call(scope_wire.GET_SCOPE, scope_wire.ScopeParams(scope_id))
+                self._registered.joined[scope_id] = found.scope
+        return self

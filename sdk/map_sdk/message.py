@@ -1,0 +1,85 @@
+"""A message that has arrived."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Unpack
+
+from msgspec import UNSET, json
+
+from map_schemas.messages import Envelope, SendResult
+
+if TYPE_CHECKING:
+    from map_sdk._inbox import Inbox
+    from map_sdk.client import SendOptions
+
+
+class Message:
+    """Attributes:
+    sender: The agent or participant that sent it. It works as an address.
+    timestamp: When the node took it, in Unix milliseconds.
+    steering: `inject` or `interrupt`, if it came as one.
+    interrupted: An interruption has cancelled its handler. A plain handler cannot be cancelled, and should check.
+    """
+
+    def __init__(self, inbox: Inbox, envelope: Envelope, steering: str | None) -> None:
+        self.id = envelope.id
+        self.sender = envelope.sender
+        self.timestamp = envelope.timestamp
+        self.steering = steering
+        self.interrupted = False
+        self._inbox = inbox
+        self._envelope = envelope
+
+    def __repr__(self) -> str:
+        return f"Message(id={self.id!r}, sender={self.sender!r}, payload={self.payload!r})"
+
+    @cached_property
+    def payload(self) -> Any:
+        return json.decode(self.raw_payload)
+
+    @property
+    def raw_payload(self) -> bytes:
+        """The JSON exactly as its sender wrote it."""
+        return b"null" if self._envelope.payload is UNSET else bytes(self._envelope.payload)
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        return {} if self._envelope.meta is UNSET else json.decode(self._envelope.meta) or {}
+
+    @property
+    def to(self) -> Any:
+        """The address, as its sender wrote it."""
+        return json.decode(self._envelope.to)
+
+    @property
+    def correlation_id(self) -> str | None:
+        return self.meta.get("correlationId")
+
+    @property
+    def expects_response(self) -> bool:
+        return bool(self.meta.get("expectsResponse"))
+
+    async def reply(self, payload: Any = None, **options: Unpack[SendOptions]) -> SendResult:
+        return await self._inbox.client.reply(self, payload, **options)
+
+    def ack(self) -> None:
+        """Confirm it now. Otherwise that happens when its handler returns, or the next message is taken."""
+        self._inbox.confirm(self.id)
+
+    def reject(self, reason: str) -> None:
+        """Give up on it. Its sender is told, and it becomes a dead letter."""
+        self._inbox.reject(self.id, "handler_failed", reason)
+
+    @cached_property
+    def _injections(self) -> asyncio.Queue[Message]:
+        return asyncio.Queue()
+
+    def take_injections(self) -> list[Message]:
+        """What has been injected since its handler began, or last asked. Any left untaken come as ordinary messages."""
+        return [self._injections.get_nowait() for _ in range(self._injections.qsize())]
+
+    async def next_injection(self) -> Message:
+        """Wait for something to be injected while its handler runs."""
+        return await self._injections.get()

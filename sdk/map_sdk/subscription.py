@@ -1,0 +1,125 @@
+"""A stream of events that goes on across reconnects, with no gap and no repeat."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from copy import copy
+from typing import Self
+
+from msgspec import Raw, json, structs
+
+from map_schemas import events as wire
+from map_schemas.base import Wire
+from map_schemas.errors import InvalidParams, MapError
+from map_sdk._channel import Channel
+from map_sdk.errors import ConnectionLost, Timeout
+
+_ACKNOWLEDGE_EVERY = 250
+_decode_event = json.Decoder(wire.Event).decode
+
+
+class Arrived(Wire, gc=False):
+    """The params of `map/event`."""
+
+    subscription_id: str
+    sequence_number: int
+    event_id: str
+    event: Raw
+
+
+class Subscription:
+    """Iterate over it. If events were lost for good, one of type `subscription.overflow` says so.
+
+    Attributes:
+        cursor: The last event that was read. Keep it, and pass it as `replay_from` to go on in another process.
+    """
+
+    def __init__(self, channel: Channel, params: wire.SubscribeParams, by_id: dict[str, Subscription]) -> None:
+        self.cursor: str | None = None
+        self._channel = channel
+        self._params = params
+        self._by_id = by_id
+        self._id = ""
+        self._received: str | None = None
+        self._unread: deque[Arrived] = deque()
+        self._changed = asyncio.Event()
+        self._ended: Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> wire.Event:
+        while not self._unread:
+            if self._ended is not None:
+                raise copy(self._ended)
+            self._changed.clear()
+            await self._changed.wait()
+        arrived = self._unread.popleft()
+        if arrived.sequence_number % _ACKNOWLEDGE_EVERY == 0 and arrived.subscription_id == self._id:
+            self._channel.notify(wire.SUBSCRIBE_ACK, wire.SubscribeAckParams(self._id, arrived.sequence_number))
+        event = _decode_event(arrived.event)
+        if event.type != wire.OVERFLOW:
+            self.cursor = event.id
+        return event
+
+    async def next(self, timeout: float | None = None) -> wire.Event:
+        """The next event. Raises Timeout if none comes in `timeout` seconds."""
+        try:
+            async with asyncio.timeout(timeout):
+                return await anext(self)
+        except TimeoutError:
+            raise Timeout(f"no event came in {timeout} s") from None
+        except StopAsyncIteration:
+            raise ConnectionLost("the subscription is closed") from None
+
+    async def close(self) -> None:
+        self._end(None)
+        if self._by_id.pop(self._id, None) and self._channel.ready:
+            with suppress(MapError):
+                await self._channel.call(wire.UNSUBSCRIBE, wire.UnsubscribeParams(self._id))
+
+    async def _open(self) -> Self:
+        self.cursor = (
+            await self._channel.call(wire.SUBSCRIBE, self._params, repeatable=True, then=self._opened)
+        ).cursor
+        return self
+
+    async def _restore(self) -> None:
+        params = structs.replace(self._params, replay_from=self._received)
+        try:
+            await self._channel.call(wire.SUBSCRIBE, params, setting_up=True, then=self._opened)
+        except InvalidParams:
+            # The node has another log now. All of that one is new to this subscriber.
+            notice = wire.Event("overflow", wire.OVERFLOW, 0, None, {"recommendation": "The node's log was replaced."})
+            self._unread.append(Arrived("", 1, notice.id, Raw(json.encode(notice))))
+            self._changed.set()
+            params.replay_from = 0
+            await self._channel.call(wire.SUBSCRIBE, params, setting_up=True, then=self._opened)
+
+    def _opened(self, result: wire.SubscribeResult) -> None:
+        self._by_id.pop(self._id, None)
+        self._id, self._received = result.subscription_id, result.cursor
+        if self._ended is not None:
+            self._channel.notify(wire.UNSUBSCRIBE, wire.UnsubscribeParams(self._id))
+            return
+        self._by_id[self._id] = self
+        # From its first acknowledgement on, the node sends only so far ahead of the reader.
+        self._channel.notify(wire.SUBSCRIBE_ACK, wire.SubscribeAckParams(self._id, 0))
+
+    def _accept(self, arrived: Arrived) -> None:
+        if not arrived.event_id.startswith("overflow"):
+            self._received = arrived.event_id
+        self._unread.append(arrived)
+        self._changed.set()
+
+    def _end(self, error: MapError | None) -> None:
+        self._ended = self._ended or error or StopAsyncIteration()
+        self._changed.set()
