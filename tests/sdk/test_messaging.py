@@ -1,0 +1,240 @@
+import asyncio
+import threading
+
+import pytest
+
+import map_sdk
+from map_sdk import AgentNotFound, DeliveryFailed, Timeout, connect
+from tests.support.wire import until
+
+
+async def test_send_receive_and_reply(node):
+    ada, bob = await node.join("ada"), await node.join("bob")
+    asking = asyncio.create_task(ada.request("bob", {"a": 2}))
+    question = await bob.receive()
+    await question.reply({"a": question.payload["a"] + 1})
+
+    answer = await asking
+
+    assert (question.sender, question.to, question.expects_response) == ("ada", "bob", True)
+    assert (answer.sender, answer.payload) == ("bob", {"a": 3})
+
+
+async def test_a_script_run_twice_keeps_its_id_and_its_mail(node):
+    ada = await node.join("ada")
+    async with connect(data=node.folder, name="bob", role="reviewer"):
+        pass
+    sent = await ada.send("bob", "while away")
+
+    async with connect(data=node.folder, name="bob") as bob:
+        message = await bob.receive()
+    async with connect(data=node.folder, name="bob") as bob:
+        with pytest.raises(Timeout):
+            await bob.receive(0.2)
+
+    assert (sent.delivered, sent.queued) == ([], ["bob"])
+    assert (message.id, message.payload, bob.info.role) == (sent.message_id, "while away", "reviewer")
+
+
+async def test_an_error_is_the_class_that_the_node_raised(node):
+    ada = await node.join("ada")
+    with pytest.raises(AgentNotFound) as raised:
+        await ada.send("nobody", 1)
+    assert (raised.value.code, raised.value.details) == (2001, {"agentId": "nobody"})
+
+
+async def test_a_plain_client_can_ask_and_a_handler_answers_by_returning(node):
+    bob, client = await node.join("bob"), await node.client()
+
+    @bob.on_message
+    async def double(message):
+        return message.payload * 2
+
+    assert (await client.request("bob", 21)).payload == 42
+    assert [agent.id for agent in await client.agents()] == ["bob"]
+
+
+async def test_handlers_run_one_at_a_time_and_in_order(node):
+    ada, bob, steps = await node.join("ada"), await node.join("bob"), []
+
+    @bob.on_message
+    async def work(message):
+        steps.append(("begin", message.payload))
+        await asyncio.sleep(0.005)
+        steps.append(("end", message.payload))
+
+    await asyncio.gather(*(ada.send("bob", n) for n in range(5)))
+    await until(lambda: len(steps) == 10)
+
+    assert steps == [(step, n) for n in range(5) for step in ("begin", "end")]
+
+
+async def test_handlers_that_ask_each_other_all_finish(node):
+    a, b, client = await node.join("a"), await node.join("b"), await node.client()
+
+    @a.on_message
+    async def a_handles(message):
+        return "a's fact" if message.payload == "fact?" else (await a.request("b", "job")).payload
+
+    @b.on_message
+    def b_handles(message):
+        return asyncio.run_coroutine_threadsafe(b.request("a", "fact?"), loop).result().payload + " via b"
+
+    loop = asyncio.get_running_loop()
+    assert (await client.request("a", "start")).payload == "a's fact via b"
+
+
+async def test_an_answer_gets_past_more_unread_messages_than_the_window(node):
+    ada, bob = await node.join("ada"), await node.join("bob")
+    bob.on_message(lambda message: "here")
+    await asyncio.gather(*(bob.send("ada", n) for n in range(700)))
+
+    assert (await ada.request("bob", "?")).payload == "here"
+    assert [(await ada.receive()).payload for _ in range(700)] == list(range(700))
+
+
+async def test_a_question_is_withdrawn_once_its_asker_gives_up(node):
+    ada, bob, failures = await node.join("ada"), await node.join("bob"), []
+    ada.on_failure(failures.append)
+    with pytest.raises(Timeout):
+        await ada.request("bob", "stale", timeout=0.3)
+    await until(lambda: failures)
+    await ada.send("bob", "fresh")
+
+    assert (await bob.receive()).payload == "fresh"
+    assert failures[0].reason == "expired"
+
+
+async def test_a_request_fails_at_once_when_nobody_can_answer(node):
+    ada, bob, tries = await node.join("ada"), await node.join("bob"), []
+
+    @bob.on_message
+    async def broken(message):
+        tries.append(message.id)
+        raise ValueError("no good")
+
+    with pytest.raises(DeliveryFailed, match="ValueError: no good"):
+        await ada.request("bob", 1)
+    with pytest.raises(DeliveryFailed, match="nobody matches"):
+        await ada.request({"role": "oracle"}, 1)
+    assert len(tries) == 3
+
+
+async def test_priority_chooses_between_senders_that_wait_in_the_client(node):
+    ada, bob, eve = await node.join("ada"), await node.join("bob"), await node.join("eve")
+    await ada.send("eve", "ada low", priority="low")
+    await bob.send("eve", "bob normal")
+    await bob.send("eve", "bob urgent", priority="urgent")
+    await eve.agents()
+
+    assert [(await eve.receive()).payload for _ in range(3)] == ["bob normal", "bob urgent", "ada low"]
+
+
+async def test_children_share_a_connection_but_not_their_messages(node):
+    boss = await node.join("boss")
+    left, right = await boss.spawn("left", role="worker"), await boss.spawn(role="worker")
+    await boss.send({"children": True}, "go", delivery="fire-and-forget")
+    await left.send({"parent": True}, "done")
+
+    assert [(await child.receive()).payload for child in (left, right)] == ["go", "go"]
+    assert (await boss.receive()).sender == "left"
+
+
+async def test_an_injection_reaches_the_running_handler_and_an_interruption_cancels_it(node):
+    boss, worker, seen = await node.join("boss"), await node.join("worker"), []
+
+    @worker.on_message
+    async def work(message):
+        seen.append(message.payload)
+        if message.payload == "long job":
+            try:
+                seen.append(f"hint: {(await message.next_injection()).payload}")
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                seen.append("cancelled")
+                raise
+
+    await boss.send("worker", "long job")
+    await boss.send("worker", "next job")
+    await until(lambda: seen)
+    assert await boss.inject("worker", "use the cache") == "inject"
+    await until(lambda: len(seen) == 2)
+    assert await boss.inject("worker", "drop it", "interrupt") == "interrupt"
+    await until(lambda: len(seen) == 5)
+
+    assert seen == ["long job", "hint: use the cache", "cancelled", "drop it", "next job"]
+    admin = await node.admin()
+
+    async def mailbox_is_empty():
+        return (await admin.call("x-admin/mailbox", {"agentId": "worker"}))["count"] == 0
+
+    await until(mailbox_is_empty)
+
+
+async def test_an_injection_that_the_handler_never_takes_comes_next(node):
+    boss, worker, seen, go_on = await node.join("boss"), await node.join("worker"), [], asyncio.Event()
+
+    @worker.on_message
+    async def work(message):
+        seen.append(message.payload)
+        await go_on.wait()
+
+    await boss.send("worker", 1)
+    await boss.send("worker", 2)
+    await until(lambda: seen)
+    await boss.inject("worker", "hint")
+    await worker.agents()
+    go_on.set()
+    await until(lambda: len(seen) == 3)
+
+    assert seen == [1, "hint", 2]
+
+
+async def test_stopping_an_agent_ends_its_loop(node):
+    boss, worker = await node.join("boss"), await node.join("worker")
+    await boss.stop("worker")
+    assert [message async for message in worker] == []
+    await worker.run_forever()
+
+
+async def test_a_message_too_large_for_the_node_is_refused_without_losing_the_connection(start_node):
+    node = await start_node(limits={"message_bytes": 100_000})
+    ada = await node.join("ada")
+    with pytest.raises(map_sdk.InvalidRequest, match="at most 100000"):
+        await ada.send("ada", "x" * 100_000)
+    assert (await ada.send("ada", "small")).delivered == ["ada"]
+
+
+async def test_misspelt_options_are_refused(node):
+    ada = await node.join("ada")
+    with pytest.raises(TypeError, match="rol"):
+        connect(name="x", rol="worker")
+    with pytest.raises(TypeError, match="prio"):
+        await ada.send("ada", 1, prio="high")
+    with pytest.raises(TypeError, match="event_type"):
+        ada.subscribe(event_type=["agent_registered"])
+
+
+async def test_the_blocking_form_works_without_asyncio(node):
+    def script():
+        with connect(data=node.folder, name="ada") as ada, connect(data=node.folder, name="bob") as bob:
+            with ada.subscribe(event_types=["scope_member_joined"]) as events:
+                bob.join("team")
+                joined = next(iter(events)).data
+            threads = []
+
+            @bob.on_message
+            def echo(message):
+                threads.append(threading.current_thread())
+                message.reply([message.payload, bob.members("team")])
+
+            answer = ada.request("bob", "hi")
+            child = ada.spawn("kid")
+            ada.send("kid", "hello")
+            return joined, answer.payload, next(iter(child)).payload, threads[0] is threading.current_thread()
+
+    assert await asyncio.to_thread(script) == ({"scopeId": "team", "agentId": "bob"}, ["hi", ["bob"]], "hello", False)
+
+
+def test_the_public_names_all_exist():
+    assert all(hasattr(map_sdk, name) for name in map_sdk.__all__)
