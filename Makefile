@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check interop demo bench chaos lock docs
+.PHONY: run test check interop demo demo-federation demo-council bench bench-memory chaos lock docs
 
 run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
 	@$(BIN)/mapnode serve $(ARGS)
@@ -20,6 +20,15 @@ interop: .venv/.runtime tests/interop/node_modules/.installed
 
 demo: .venv/.runtime
 	$(BIN)/python examples/team.py
+
+demo-federation: .venv/.runtime
+	$(BIN)/python examples/federation.py
+
+demo-council: .venv/.runtime
+	$(BIN)/python examples/council.py
+
+bench-memory: .venv/.runtime
+	$(BIN)/python -m benchmarks.memory $(DATA) $(ARGS)
 
 bench: .venv/.runtime benchmarks/loadgen/node_modules/.installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from map_cli import agents, dead_letters, messages, node, tokens
+from map_cli import agents, councils, dead_letters, memory, messages, node, peers, tokens
 from map_cli.common import group
 from map_schemas import __version__
 
@@ -16,6 +16,10 @@ app.add_typer(agents.app, name="agents")
 app.add_typer(tokens.app, name="token")
 app.add_typer(node.certificates, name="cert")
 app.add_typer(dead_letters.app, name="dead-letters")
+app.add_typer(peers.app, name="peer")
+app.add_typer(peers.keys, name="key")
+app.add_typer(memory.app, name="memory")
+app.add_typer(councils.app, name="council")
 
 
 @app.callback(invoke_without_command=True)

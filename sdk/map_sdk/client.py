@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from itertools import count
 from types import TracebackType
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec import Raw, Struct, structs
 
@@ -36,6 +37,14 @@ from map_sdk._session import Reconnection, Session
 from map_sdk.errors import Timeout
 from map_sdk.message import Message
 from map_sdk.subscription import Subscription
+
+if TYPE_CHECKING:
+    from map_sdk.councils import Councils
+    from map_sdk.federation import Federation
+    from map_sdk.mail import Mail
+    from map_sdk.memory import Memory
+    from map_sdk.tasks import Tasks
+    from map_sdk.trajectory import Trajectory
 
 P = TypeVar("P")
 R = TypeVar("R")
@@ -127,6 +136,44 @@ class Client:
         if isinstance(method, str):
             method = Method(method, object, object, ANYONE, "")
         return await self._channel.call(method, {} if params is None else params, timeout=timeout)
+
+    # Families of calls, each imported on first use
+
+    @cached_property
+    def memory(self) -> Memory:
+        from map_sdk.memory import Memory
+
+        return Memory(self)
+
+    @cached_property
+    def councils(self) -> Councils:
+        from map_sdk.councils import Councils
+
+        return Councils(self)
+
+    @cached_property
+    def mail(self) -> Mail:
+        from map_sdk.mail import Mail
+
+        return Mail(self)
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        from map_sdk.tasks import Tasks
+
+        return Tasks(self)
+
+    @cached_property
+    def trajectory(self) -> Trajectory:
+        from map_sdk.trajectory import Trajectory
+
+        return Trajectory(self)
+
+    @cached_property
+    def federation(self) -> Federation:
+        from map_sdk.federation import Federation
+
+        return Federation(self)
 
     # Sending
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from map_server.problems import SetupError
+from map_server.storage.search import Search
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -16,6 +17,9 @@ class StorageFailure(Exception):
 
 class Sql(Protocol):
     """An open transaction, used on one of the engine's threads."""
+
+    @property
+    def search(self) -> Search: ...
 
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
         """Run one statement with `?` placeholders. Raises StorageFailure if the fault is not the statement's."""

@@ -5,14 +5,16 @@ Never open the file with the standard `sqlite3` in this process: two builds of S
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import aiosqlite
 import apsw
 
 from map_server.ids import now_ms
 from map_server.storage.engine import Row, Sql, StorageFailure
+from map_server.storage.sqlite_search import SqliteSearch
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ _SET_UP_EACH = """
 class SqliteSql:
     def __init__(self, connection: apsw.Connection) -> None:
         self.connection = connection
+        self.search = SqliteSearch(self)
 
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
         try:
@@ -70,9 +73,12 @@ class SqliteSql:
 
 
 class _Worker(aiosqlite.Connection):
+    @cached_property
+    def _sql(self) -> SqliteSql:
+        return SqliteSql(cast(apsw.Connection, self._conn))
+
     async def run(self, work: Callable[[SqliteSql], T]) -> T:
-        connection: Any = self._conn
-        result: T = await self._execute(work, SqliteSql(connection))  # type: ignore[no-untyped-call]
+        result: T = await self._execute(work, self._sql)  # type: ignore[no-untyped-call]
         return result
 
 

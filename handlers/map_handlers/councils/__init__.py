@@ -1,0 +1,5 @@
+"""Councils."""
+
+from map_server.extension import Extension
+
+extension = Extension("councils")

@@ -1,0 +1,5 @@
+"""Conversations."""
+
+from map_server.extension import Extension
+
+extension = Extension("mail")

@@ -1,0 +1,5 @@
+"""Agents' memory."""
+
+from map_server.extension import Extension
+
+extension = Extension("memory")

@@ -1,0 +1,5 @@
+"""Tasks."""
+
+from map_server.extension import Extension
+
+extension = Extension("tasks")

@@ -1,0 +1,5 @@
+"""Checkpoints of agents' work."""
+
+from map_server.extension import Extension
+
+extension = Extension("trajectory")

@@ -1,0 +1,7 @@
+"""`client.federation`."""
+
+from map_sdk.client import Namespace
+
+
+class Federation(Namespace):
+    pass
