@@ -106,15 +106,16 @@ class Node:
         task.add_done_callback(self._task_ended)
         return task
 
-    def every(self, seconds: float, work: Callable[[], Awaitable[object]]) -> None:
-        """Repeat background work. A turn that fails does not end it."""
+    def every(self, seconds: float, work: Callable[[], Awaitable[object]], *, once: bool = False) -> None:
+        """Repeat background work. A turn that fails does not end it. With `once`, one node does it for all."""
 
         async def repeat() -> None:
             while True:
                 await asyncio.sleep(seconds)
                 try:
                     with suppress(Exhausted, StorageFailure):  # The store has reported it.
-                        await work()
+                        if not once or await self.store.engine.leads():
+                            await work()
                 except Exception:
                     logger.exception("background work failed")
 
@@ -176,8 +177,9 @@ class Node:
         self.spawn(self.jobs.run())
         self.every(self.settings.connections.heartbeat_seconds, partial(upkeep.beat, self))
         self.every(0.25, partial(upkeep.expire_messages, self))
-        for work in (upkeep.clear_up_after_nodes, upkeep.remove_absent, upkeep.apply_retention):
-            self.every(1, partial(work, self))
+        self.every(1, partial(upkeep.clear_up_after_nodes, self))
+        self.every(1, partial(upkeep.remove_absent, self), once=True)
+        self.every(1, partial(upkeep.apply_retention, self), once=True)
 
     async def _drain(self) -> None:
         presence = self.presence

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 async def beat(node: Node) -> None:
     for connection in list(node.presence.connections):
         connection.beat()
+    node.directory.forget_departed()
 
 
 async def clear_up_after_nodes(node: Node) -> None:
@@ -57,7 +58,6 @@ async def remove_absent(node: Node) -> None:
             if agent.leaves_at is not None and agent.leaves_at <= now
         ),
     )
-    directory.forget_departed()
 
 
 async def expire_messages(node: Node) -> None:

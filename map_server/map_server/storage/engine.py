@@ -46,6 +46,9 @@ class Engine(Protocol):
     async def give_space_back(self) -> None:
         """Return what deletions have freed to the file system."""
 
+    async def leads(self) -> bool:
+        """Whether this is the one node that does the work which is to be done once. It can change at any time."""
+
     async def live_nodes(self) -> set[str]:
         """The ids of the nodes that are running on this database."""
 

@@ -159,5 +159,8 @@ class SqliteEngine:
 
         await self._writer.run(shrink)
 
+    async def leads(self) -> bool:
+        return True
+
     async def live_nodes(self) -> set[str]:
         return {self._node_id}
