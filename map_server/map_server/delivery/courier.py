@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 _SETTLE_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _PAGE_ROWS = 512
-NOTIFICATION = b'{"jsonrpc":"2.0","method":"map/message","params":%b}'
+_NOTIFICATION = b'{"jsonrpc":"2.0","method":"map/message","params":%b}'
+PLAIN_NOTIFICATION = _NOTIFICATION % b'{"message":%b}'
 
 
 class _Params(Wire, gc=False):
@@ -123,14 +124,12 @@ class Courier:
     def _send(self, seq: int, entry: MessageEntry) -> None:
         connection, recipient = self.connection, self.recipient
         self.in_flight[entry.id] = (recipient, rank_of(entry, recipient), seq)
-        params = _Params(Raw(entry.body), recipient if connection.confirms or connection.shared else None)
-        if entry.steered:
-            params.steer = entry.steered.get(recipient)
-        if connection.confirms:
-            params.confirm = True
-            if entry.expires_at is not None:
-                params.expires_in_ms = entry.expires_at - now_ms()
-        self._write(entry, params)
+        if connection.confirms or connection.shared or entry.steered:
+            steer = entry.steered.get(recipient) if entry.steered else None
+            lifetime = None if entry.expires_at is None else entry.expires_at - now_ms()
+            self._write(entry, _Params(Raw(entry.body), recipient, connection.confirms, steer, lifetime))
+        else:
+            connection.send(PLAIN_NOTIFICATION % entry.body)
         if not connection.confirms:
             connection.await_pong(self, entry.id)
         if len(self.in_flight) >= self.window:
@@ -141,7 +140,7 @@ class Courier:
         # A plain client cannot tell its agents apart, and would handle a group's message once for each.
         if connection.confirms or not connection.shared or connection.last_message is not entry:
             connection.last_message = entry if connection.shared else None
-            connection.send(NOTIFICATION % json.encode(params))
+            connection.send(_NOTIFICATION % json.encode(params))
 
     async def _catch_up(self) -> None:
         try:

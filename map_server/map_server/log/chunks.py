@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Raw, msgpack
+from zstandard import compress, decompress
 
 from map_server.log.entries import Chunk, Entry, MessageEntry
 from map_server.storage.transaction import Reader, Transaction
@@ -11,6 +12,8 @@ from map_server.storage.transaction import Reader, Transaction
 # About what must be read to get one entry back.
 _ROW_BYTES = 64 * 1024
 _ROWS_PER_QUERY = 256
+# SQLite writes each byte twice. At this level, compressing JSON costs less than writing what it saves.
+_ZSTD_LEVEL = -1
 
 encode = msgpack.Encoder().encode
 decode_message = msgpack.Decoder(MessageEntry).decode
@@ -42,10 +45,11 @@ def append(tx: Transaction, head: Head) -> Chunk:
     rows, ends_at = [], head.bytes
     for start in range(0, len(entries), step):
         run = entries[start : start + step]
-        blob = whole if step >= len(entries) else encode(run)
+        plain = whole if step >= len(entries) else encode(run)
+        blob = compress(plain, _ZSTD_LEVEL)
         ends_at += len(blob)
-        rows.append((tx.first_seq + start + len(run) - 1, tx.first_seq + start, tx.now, ends_at, blob))
-    tx.bulk("INSERT INTO log (last, first, time, ends_at, entries) VALUES {rows}", rows)
+        rows.append((tx.first_seq + start + len(run) - 1, tx.first_seq + start, tx.now, ends_at, len(plain), blob))
+    tx.bulk("INSERT INTO log (last, first, time, ends_at, size, entries) VALUES {rows}", rows)
     tx.run("UPDATE log_head SET seq = ?, time = ?, bytes = ?", tx.next_seq - 1, tx.now, ends_at)
     return Chunk(tx.first_seq, tx.now, entries)
 
@@ -57,7 +61,7 @@ def read(reader: Reader, first: int, last: int, max_bytes: float = float("inf"))
         # Sizes first: many rows of the largest messages would be too much to fetch blindly.
         upto = None
         for row_last, size in reader.all(
-            "SELECT last, length(entries) FROM log WHERE last >= ? ORDER BY last LIMIT ?", first, _ROWS_PER_QUERY
+            "SELECT last, size FROM log WHERE last >= ? ORDER BY last LIMIT ?", first, _ROWS_PER_QUERY
         ):
             upto, max_bytes = row_last, max_bytes - size
             if row_last >= last or max_bytes <= 0:
@@ -65,7 +69,7 @@ def read(reader: Reader, first: int, last: int, max_bytes: float = float("inf"))
         if upto is None:
             break
         rows = reader.all("SELECT first, time, entries FROM log WHERE last BETWEEN ? AND ? ORDER BY last", first, upto)
-        found += [Chunk(start, time, _decode_entries(blob)) for start, time, blob in rows if start <= last]
+        found += [Chunk(start, time, _decode_entries(decompress(blob))) for start, time, blob in rows if start <= last]
         first = upto + 1
     return found
 
@@ -77,7 +81,7 @@ def read_messages(reader: Reader, seqs: Iterable[int], max_bytes: float = float(
     for seq in seqs:
         if not first <= seq < first + len(run):
             row = reader.one("SELECT first, entries FROM log WHERE last >= ? ORDER BY last LIMIT 1", seq)
-            first, run = (row[0], _split_entries(row[1])) if row else (0, [])
+            first, run = (row[0], _split_entries(decompress(row[1]))) if row else (0, [])
         in_log = first <= seq < first + len(run)
         blob = run[seq - first] if in_log else reader.value("SELECT entry FROM held WHERE seq = ?", seq)
         found[seq] = decode_message(blob)

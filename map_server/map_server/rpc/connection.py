@@ -111,8 +111,11 @@ class Connection(Socket):
 
     def await_pong(self, courier: Courier, message_id: str) -> None:
         self._position += 1
-        self._unpinged.setdefault(courier, []).append(message_id)
-        self.enlist()
+        if waiting := self._unpinged.get(courier):
+            waiting.append(message_id)
+        else:
+            self._unpinged[courier] = [message_id]
+            self.enlist()
 
     def finish_turn(self) -> None:
         if self._unpinged:

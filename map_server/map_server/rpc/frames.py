@@ -12,6 +12,8 @@ from map_schemas.errors import InvalidRequest, MapError, ParseError
 RequestId = int | str | float | None
 
 _LONGEST_ECHO = 4096
+_SHORT_BYTES = 4096
+_PEELED_LEVELS = 4
 _NO_PARAMS = Raw(b"{}")
 # Opening brackets become +1 and closing ones -1, as signed bytes; all else but quotes is dropped.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -46,13 +48,18 @@ decode_batch = json.Decoder(list[Raw]).decode
 
 def nests_deeper(data: bytes, limit: int) -> bool:
     """Measured without parsing, since payloads are never parsed."""
+    if len(data) < _SHORT_BYTES and data.count(b"{") + data.count(b"[") <= limit:
+        return False
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = data.translate(_STEPS, _NOT_STRUCTURE)
     if marks.count(1) <= limit:
         return False
-    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    return max(accumulate(memoryview(outside_strings).cast("b")), default=0) > limit
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    # Dropping every innermost pair takes one level off, and leaves little of ordinary JSON to count.
+    for _ in range(_PEELED_LEVELS):
+        brackets = brackets.replace(b"\x01\xff", b"")
+    return _PEELED_LEVELS + max(accumulate(memoryview(brackets).cast("b")), default=0) > limit
 
 
 def id_of(data: bytes) -> RequestId:

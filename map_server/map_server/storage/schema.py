@@ -5,10 +5,10 @@ from map_server.storage.migrations import Migration
 _FIRST = """
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
--- One row holds a run of entries. `ends_at` counts the bytes ever logged, up to the end of that row.
+-- One row holds a run of entries, compressed from `size` bytes. `ends_at` counts the bytes ever stored, up to its end.
 CREATE TABLE log (
     last INTEGER PRIMARY KEY, first BIGINT NOT NULL, time BIGINT NOT NULL, ends_at BIGINT NOT NULL,
-    entries BLOB NOT NULL
+    size BIGINT NOT NULL, entries BLOB NOT NULL
 );
 CREATE INDEX log_by_time ON log (time);
 CREATE TABLE log_head (
