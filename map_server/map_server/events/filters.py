@@ -30,7 +30,9 @@ def source_of(entry: Subject) -> str | None:
 
 def concerned(entry: Subject) -> Sequence[str]:
     """The agents that an event is about: for a message, its sender and its recipients."""
-    return (entry.sender, *entry.delivered, *entry.queued) if isinstance(entry, MessageEntry) else entry.agents
+    if isinstance(entry, MessageEntry):
+        return (entry.sender, *entry.delivered, *entry.queued)
+    return entry.agents or ([entry.source] if entry.source else [])
 
 
 def has_glob(names: Iterable[str]) -> bool:

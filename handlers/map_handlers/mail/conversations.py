@@ -1,0 +1,145 @@
+"""A conversation's life and its participants.
+
+These functions and `turns.add` ask nobody's permission, so another extension can run a conversation from inside its
+own transaction. What a caller of mail's methods may do is in `changes.py`.
+"""
+
+from msgspec import structs
+
+from map_handlers.listings import encode_within
+from map_handlers.mail import records
+from map_handlers.mail.records import ConversationRecord, Member
+from map_schemas.base import JsonObject
+from map_schemas.mail import (
+    AgentInfo,
+    Conversation,
+    ConversationType,
+    JoinPolicy,
+    Participant,
+    ParticipantRole,
+    PermissionChanges,
+    Permissions,
+)
+from map_server.directory.records import load_agent
+from map_server.ids import PARTICIPANT_PREFIX, new_id
+from map_server.storage.transaction import Transaction
+
+LEADING_ROLES = ("initiator", "moderator")
+
+
+def create(
+    tx: Transaction,
+    created_by: str,
+    *,
+    subject: str | None = None,
+    kind: ConversationType = "multi-agent",
+    join_policy: JoinPolicy = "invite",
+    managed: bool = True,
+    metadata: JsonObject | None = None,
+    parent_id: str | None = None,
+    parent_turn_id: str | None = None,
+    principal: str | None = None,
+    most_bytes: int | None = None,
+) -> Conversation:
+    """Start a conversation with nobody in it, not even its creator.
+
+    Args:
+        managed: Nobody can join, invite, leave, close or reopen it through mail's methods.
+    """
+    conversation = Conversation(
+        *(new_id("conv"), kind, "active", 0, tx.now, tx.now, created_by, join_policy, subject),
+        parent_conversation_id=parent_id,
+        parent_turn_id=parent_turn_id,
+        metadata=metadata,
+    )
+    record = ConversationRecord(conversation, principal, managed)
+    tx.run(
+        "INSERT INTO mail_conversations VALUES (?, ?, ?, 'active', ?, ?, ?, ?)",
+        *(tx.next_seq, record.id, kind, join_policy, parent_id, tx.now),
+        encode_within(record, most_bytes, "a conversation"),
+    )
+    _announce(tx, record, "mail.created", created_by, type=kind, subject=subject, createdBy=created_by)
+    return conversation
+
+
+def permissions_of(role: ParticipantRole, policy: JoinPolicy, changes: PermissionChanges | None = None) -> Permissions:
+    leads, speaks = role in LEADING_ROLES, role != "observer"
+    invites = leads or (speaks and policy == "open")
+    usual = Permissions(speaks, True, invites, leads, speaks, leads, "full")
+    changed = structs.asdict(changes) if changes else {}
+    return structs.replace(usual, **{name: value for name, value in changed.items() if value is not None})
+
+
+def add_participant(
+    tx: Transaction,
+    conversation_id: str,
+    name: str,
+    role: ParticipantRole = "worker",
+    permissions: Permissions | None = None,
+    *,
+    invited_by: str | None = None,
+    message: str | None = None,
+) -> Participant:
+    """Add an agent, a client or a peer's agent (`map://SYSTEM/AGENT`). Adding one who is there changes nothing.
+
+    Raises:
+        ConversationClosed: It is no longer active.
+    """
+    record = records.require_active(records.load(tx, conversation_id))
+    if (known := records.load_member(tx, conversation_id, name)) and known.present:
+        return known.participant
+    permissions = permissions or permissions_of(role, record.conversation.join_policy)
+    participant = Participant(name, "agent", role, tx.now, permissions, agent_info=AgentInfo(name))
+    if name == "system" or name.startswith(PARTICIPANT_PREFIX):
+        participant.type, participant.agent_info = "system" if name == "system" else "user", None
+    elif agent := load_agent(tx, name):
+        participant.agent_info = AgentInfo(name, agent.profile.name, agent.profile.role)
+    records.save_member(tx, conversation_id, Member(participant, tx.next_seq, invited=invited_by is not None))
+    record.conversation.participant_count += 1
+    records.save(tx, record)
+    _announce(tx, record, "mail.participant.joined", name, participant=participant, invitedBy=invited_by)
+    if message is not None:
+        data = {"conversationId": conversation_id, "participantId": name, "invitedBy": invited_by, "message": message}
+        tx.emit("mail.participant.invited", data, source=invited_by, audience=[name, invited_by or name])
+    return participant
+
+
+def remove_participant(tx: Transaction, conversation_id: str, name: str, reason: str | None = None) -> None:
+    """From now on it reads and writes nothing, even if the conversation is closed. It need not have been there."""
+    record, member = records.load(tx, conversation_id), records.load_member(tx, conversation_id, name)
+    if member is None or not member.present:
+        return
+    member.participant.left_at = tx.now
+    records.save_member(tx, conversation_id, member)
+    record.conversation.participant_count -= 1
+    records.save(tx, record)
+    _announce(tx, record, "mail.participant.left", name, participantId=name, reason=reason)
+
+
+def close(tx: Transaction, conversation_id: str, closed_by: str, reason: str | None = None) -> Conversation:
+    """Its participants can still read it. Closing it again changes nothing."""
+    record = records.load(tx, conversation_id)
+    if record.conversation.status == "active":
+        record.conversation.status, record.conversation.closed_at = "completed", tx.now
+        records.save(tx, record)
+        _announce(tx, record, "mail.closed", closed_by, closedBy=closed_by, reason=reason)
+    return record.conversation
+
+
+def reopen(tx: Transaction, conversation_id: str, reopened_by: str, reason: str | None = None) -> Conversation:
+    record = records.load(tx, conversation_id)
+    if record.conversation.status != "active":
+        record.conversation.status, record.conversation.closed_at = "active", None
+        records.save(tx, record)
+        _announce(tx, record, "mail.reopened", reopened_by, reopenedBy=reopened_by, reason=reason)
+    return record.conversation
+
+
+def _announce(tx: Transaction, record: ConversationRecord, event_type: str, about: str, **fields: object) -> None:
+    """Anyone may learn of an open conversation and who is in it; only its participants may of any other."""
+    data = {"conversationId": record.id} | {name: value for name, value in fields.items() if value is not None}
+    if record.conversation.join_policy == "open":
+        tx.emit(event_type, data, source=about, agents=list(dict.fromkeys([about, record.conversation.created_by])))
+    else:
+        present = tx.column("SELECT id FROM mail_members WHERE conversation = ? AND present = 1", record.id)
+        tx.emit(event_type, data, source=about, audience=list(dict.fromkeys([about, *present])))

@@ -1,0 +1,80 @@
+"""Where mail meets delivery: messages become turns, and turns are pushed to the agents that asked for them."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+
+from msgspec import UNSET, Raw, Struct, ValidationError, convert, json
+
+from map_handlers.mail import changes
+from map_handlers.mail.membership import Visitor
+from map_handlers.mail.records import MailSettings, StoredTurn
+from map_schemas import mail as wire
+from map_schemas.errors import InvalidParams, MapError
+from map_schemas.messages import Envelope, MessageMeta
+from map_server.caller import Caller
+from map_server.delivery.posting import Effect
+from map_server.extension import Extension
+from map_server.log.entries import Chunk, EventEntry, MessageEntry
+from map_server.node import Node
+from map_server.storage.transaction import Transaction
+
+part = Extension("mail")
+
+
+class _Added(Struct):
+    turn: StoredTurn
+
+
+class _Received(Struct, omit_defaults=True):
+    """The params of `mail/turn.received`, spelled as macro-agent reads them."""
+
+    conversation_id: str
+    turn_id: str
+    participant_id: str
+    content_type: str
+    content: Raw
+    thread_id: str | None = None
+
+
+@part.lifespan
+async def attach(node: Node) -> AsyncIterator[None]:
+    node.router.hooks.append(partial(_intercept, node.service(MailSettings)))
+    node.store.follow(partial(_push_turns, node))
+    yield
+
+
+def _intercept(settings: MailSettings, caller: Caller, entry: MessageEntry, meta: MessageMeta) -> Effect | None:
+    if meta.mail is None or wire.CAN_JOIN.name not in caller.capabilities:
+        return None
+    visitor = Visitor.of(caller, None if entry.sender == caller.name else entry.sender)
+    return partial(_record, settings, visitor, entry, meta.mail)
+
+
+def _record(settings: MailSettings, visitor: Visitor, entry: MessageEntry, written: object, tx: Transaction) -> None:
+    """The message is delivered whatever becomes of its turn; its sender is told of a failure by an event."""
+    try:
+        mail, payload = convert(written, wire.MailMeta), json.decode(entry.body, type=Envelope).payload
+        content = Raw(b"null") if payload is UNSET else payload
+        turn = wire.TurnParams(mail.conversation_id, "data", content, mail.thread_id, mail.in_reply_to, mail.visibility)
+        changes.add_turn(tx, settings, visitor, turn, entry.id)
+    except (MapError, ValidationError) as refusal:
+        data = {"messageId": entry.id, "reason": str(refusal), "code": getattr(refusal, "code", InvalidParams.code)}
+        tx.emit("mail.turn.refused", data, source=visitor.name, audience=[visitor.name])
+
+
+def _push_turns(node: Node, chunk: Chunk) -> None:
+    """A courtesy to agents that are online and keeping up. Events and `mail/replay` are what loses nothing."""
+    for entry in chunk.entries:
+        if type(entry) is not EventEntry or entry.type != "mail.turn.added":
+            continue
+        agents = [node.directory.agents.get(name) for name in entry.audience or () if name != entry.source]
+        owners = {agent.owner for agent in agents if agent and "mail" in (agent.profile.capabilities or ())}
+        connections = [connection for owner in owners if (connection := node.presence.online.get(owner or ""))]
+        if not connections or (turn := json.decode(entry.data, type=_Added).turn).source.type != "explicit":
+            continue
+        received = _Received(
+            turn.conversation_id, turn.id, turn.participant, turn.content_type, turn.content, turn.thread_id
+        )
+        for connection in connections:
+            if not connection.congested and wire.CAN_VIEW_HISTORY.name in connection.call.caller.capabilities:
+                connection.notify(wire.TURN_NOTIFICATION, received)

@@ -1,0 +1,147 @@
+"""Mail's handlers."""
+
+from map_handlers.listings import sees_all
+from map_handlers.mail import changes, reads, records
+from map_handlers.mail.membership import Visitor
+from map_handlers.mail.records import ConversationRecord, MailSettings
+from map_schemas import mail as wire
+from map_schemas.addresses import REMOTE_PREFIX
+from map_server.extension import Call, Extension, settled
+from map_server.storage.transaction import Transaction
+
+part = Extension("mail")
+
+
+@part.handles(wire.CREATE, exclusive=True)
+async def create(call: Call, params: wire.CreateParams) -> wire.CreateResult:
+    for invitee in params.initial_participants or ():
+        invitee.id = _newcomer(call, params, invitee.id)
+    most_bytes = call.node.settings.limits.record_bytes
+    return await call.store.write(changes.create, _settings(call), most_bytes, _visitor(call, params), params)
+
+
+@part.handles(wire.GET)
+async def get(call: Call, params: wire.GetParams) -> wire.GetResult:
+    result, is_member = await call.store.read(reads.get, _visitor(call, params), params)
+    if not is_member:
+        if not await sees_all(call, [result.conversation.created_by]):
+            raise records.not_found(params.conversation_id)
+        if result.participants:
+            await call.node.directory.recall(each.id for each in result.participants)
+            result.participants = [p for p in result.participants if call.node.access.sees_agent(call.caller, p.id)]
+    return result
+
+
+@part.handles(wire.LIST)
+async def list_conversations(call: Call, params: wire.ListParams) -> wire.ConversationPage:
+    visitor, wanted = _visitor(call, params), params.filter or wire.ConversationFilter()
+    joined = await call.store.read(reads.joined_by, visitor)
+    asked_about = [wanted.participant_id] if wanted.participant_id else []
+
+    def reveals(record: ConversationRecord) -> list[str]:
+        return [] if record.id in joined else [record.conversation.created_by, *asked_about]
+
+    page = await reads.conversations(visitor, wanted).visible_page(call, params.cursor, params.limit, reveals)
+    return wire.ConversationPage([record.conversation for record in page.items], page.more, page.cursor)
+
+
+@part.handles(wire.CLOSE, exclusive=True)
+async def close(call: Call, params: wire.ReasonParams) -> wire.ConversationResult:
+    return wire.ConversationResult(await call.store.write(changes.close, _visitor(call, params), params))
+
+
+@part.handles(wire.REOPEN, exclusive=True)
+async def reopen(call: Call, params: wire.ReasonParams) -> wire.ConversationResult:
+    return wire.ConversationResult(await call.store.write(changes.reopen, _visitor(call, params), params))
+
+
+@part.handles(wire.JOIN, exclusive=True)
+async def join(call: Call, params: wire.JoinParams) -> wire.JoinResult:
+    if params.catch_up:
+        call.caller.require(wire.CAN_VIEW_HISTORY, "`catchUp`")
+    return await call.store.write(_join_and_catch_up, _settings(call), _visitor(call, params), params)
+
+
+def _join_and_catch_up(
+    tx: Transaction, settings: MailSettings, visitor: Visitor, params: wire.JoinParams
+) -> wire.JoinResult:
+    """In one transaction, so that each turn comes either as history or as an event."""
+    result = changes.join(tx, settings, visitor, params)
+    if catch_up := params.catch_up:
+        since, asked = catch_up.since, wire.ReplayParams(params.conversation_id, limit=catch_up.limit)
+        asked.from_turn_id, asked.from_timestamp = (since, None) if isinstance(since, str) else (None, since)
+        history = reads.replay(tx, visitor, asked)
+        result.history, result.history_cursor = history.turns, history.next_cursor
+    return result
+
+
+@part.handles(wire.LEAVE, exclusive=True)
+async def leave(call: Call, params: wire.ReasonParams) -> wire.LeaveResult:
+    return await call.store.write(changes.leave, _visitor(call, params), params)
+
+
+@part.handles(wire.INVITE, exclusive=True)
+async def invite(call: Call, params: wire.InviteParams) -> wire.InviteResult:
+    params.participant.id = _newcomer(call, params, params.participant.id)
+    participant = await call.store.write(changes.invite, _settings(call), _visitor(call, params), params)
+    return wire.InviteResult(True, participant)
+
+
+@part.handles(wire.PRESENCE)
+async def presence(call: Call, params: wire.ConversationParams) -> wire.PresenceResult:
+    found = await settled(get(call, wire.GetParams(params.conversation_id, wire.Include(True), sender=params.sender)))
+    present = [each for each in found.participants or () if each.left_at is None]
+    return wire.PresenceResult([wire.Present(p.id, p.role, call.node.directory.is_online(p.id)) for p in present])
+
+
+@part.handles(wire.ADD_TURN, exclusive=True)
+async def add_turn(call: Call, params: wire.TurnParams) -> wire.TurnResult:
+    visitor = _visitor(call, params)
+    # macro-agent names the author in `participantId`, often by an id of its own that means nothing here.
+    if params.participant_id in call.caller.agents and params.sender is None:
+        visitor = visitor._replace(name=params.participant_id, alias=visitor.name)
+    return wire.TurnResult(await call.store.write(changes.add_turn, _settings(call), visitor, params))
+
+
+@part.handles(wire.LIST_TURNS)
+async def list_turns(call: Call, params: wire.ListTurnsParams) -> wire.TurnPage:
+    return await call.store.read(reads.list_turns, _visitor(call, params), params)
+
+
+@part.handles(wire.REPLAY)
+async def replay(call: Call, params: wire.ReplayParams) -> wire.ReplayResult:
+    return await call.store.read(reads.replay, _visitor(call, params), params)
+
+
+@part.handles(wire.CREATE_THREAD, exclusive=True)
+async def create_thread(call: Call, params: wire.CreateThreadParams) -> wire.ThreadResult:
+    return wire.ThreadResult(await call.store.write(changes.add_thread, _visitor(call, params), params))
+
+
+@part.handles(wire.LIST_THREADS)
+async def list_threads(call: Call, params: wire.ListThreadsParams) -> wire.ThreadPage:
+    return await call.store.read(reads.list_threads, _visitor(call, params), params)
+
+
+def _visitor(call: Call, params: wire.Acting) -> Visitor:
+    return Visitor.of(call.caller, params.sender)
+
+
+def _settings(call: Call) -> MailSettings:
+    return call.node.service(MailSettings)
+
+
+def _newcomer(call: Call, params: wire.Acting, name: str) -> str:
+    """The id under which someone takes part. Whom the caller may not message, it may not draw into a conversation."""
+    directory, access = call.node.directory, call.node.access
+    if name.startswith(REMOTE_PREFIX):
+        return name
+    if name in directory.sessions:
+        primary = directory.primary_of(name)
+        if primary is None or not access.sees_agent(call.caller, primary):
+            return name
+        name = primary
+    access.find_agent(call.caller, name)
+    if refusal := access.refusal_to_message(call.caller, _visitor(call, params).name, name):
+        raise wire.MailPermissionDenied(refusal)
+    return name

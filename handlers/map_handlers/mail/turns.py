@@ -1,0 +1,195 @@
+"""Turns and threads, and the one rule for who sees which: `seen_by` for reads, `audience` for events."""
+
+import re
+
+from msgspec import Raw, ValidationError, json
+
+from map_handlers.listings import Listing, Page, encode_within
+from map_handlers.mail import records
+from map_handlers.mail.records import Member, StoredTurn
+from map_schemas.base import JsonObject
+from map_schemas.errors import InvalidParams
+from map_schemas.mail import (
+    InvalidTurnContent,
+    Thread,
+    ThreadNotFound,
+    Turn,
+    TurnFilter,
+    TurnNotFound,
+    TurnSource,
+    Visibility,
+)
+from map_server.ids import new_id
+from map_server.storage.transaction import Reader, Transaction
+
+# For each of MAP's content types, the text field that its content must have.
+_REQUIRED_FIELD = {"text": "text", "event": "event", "reference": "uri", "data": None}
+# MIME types are not MAP's, but published applications send them.
+_FREE_FORM = re.compile(r"x-.+|[\w.+-]+/[\w.+-]+(;.*)?")
+_decode_fields = json.Decoder(dict[str, Raw]).decode
+_decode_thread = json.Decoder(Thread).decode
+
+
+def add(
+    tx: Transaction,
+    conversation_id: str,
+    author: str,
+    content_type: str,
+    content: object,
+    *,
+    thread_id: str | None = None,
+    in_reply_to: str | None = None,
+    visibility: Visibility | None = None,
+    metadata: JsonObject | None = None,
+    message_id: str | None = None,
+    most_bytes: int | None = None,
+) -> Turn:
+    """Add a turn, whether or not its author is a participant. If it raises, it has written nothing.
+
+    Args:
+        content: Anything that can be written as JSON.
+        message_id: The message that the turn records, if it does.
+    """
+    record = records.require_active(records.load(tx, conversation_id))
+    written = json.encode(content)
+    _check_content(content_type, written)
+    readers = _readers(visibility)
+    source = TurnSource("intercepted", None, message_id) if message_id else TurnSource("explicit", "mail/turn")
+    turn = Turn(
+        *(new_id("turn"), conversation_id, author, tx.now, content_type, Raw(written), source),
+        *(thread_id, in_reply_to, visibility, "complete", metadata),
+    )
+    seq = tx.next_seq
+    tx.run(
+        "INSERT INTO mail_turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        *(seq, turn.id, conversation_id, thread_id, author, content_type, tx.now, int(readers is not None)),
+        encode_within(turn, most_bytes, "a turn"),
+    )
+    tx.bulk("INSERT INTO mail_readers VALUES {rows}", [(seq, reader) for reader in readers or ()])
+    records.save(tx, record)
+    data = {"conversationId": conversation_id, "turn": turn}
+    tx.emit("mail.turn.added", data, source=author, audience=audience(tx, turn, seq))
+    return turn
+
+
+def add_thread(
+    tx: Transaction, conversation_id: str, member: Member, root_id: str, subject: str | None, parent_id: str | None
+) -> Thread:
+    root_seq = locate(tx, conversation_id, member, root_id)
+    require_thread(tx, conversation_id, member, parent_id)
+    thread = Thread(new_id("thread"), conversation_id, root_id, 0, 0, tx.now, tx.now, member.id, subject, parent_id)
+    tx.run(
+        "INSERT INTO mail_threads VALUES (?, ?, ?, ?, ?, ?)",
+        *(tx.next_seq, thread.id, conversation_id, parent_id, root_seq, json.encode(thread)),
+    )
+    root = records.decode_turn(tx.value("SELECT record FROM mail_turns WHERE seq = ?", root_seq))
+    data = {"conversationId": conversation_id, "thread": thread}
+    tx.emit("mail.thread.created", data, source=member.id, audience=audience(tx, root, root_seq))
+    return thread
+
+
+# Who sees a turn
+
+
+def _readers(visibility: Visibility | None) -> set[str] | None:
+    """Who sees a turn besides its author, as `_names` spells them; None for every participant."""
+    if visibility is None or visibility.type == "all":
+        return None
+    if visibility.type == "private":
+        return set()
+    kind, field, names = (
+        ("role", "roles", visibility.roles) if visibility.type == "role" else ("id", "ids", visibility.ids)
+    )
+    if names is None:
+        raise InvalidParams(f"`visibility` of type {visibility.type} needs `{field}`")
+    return {f"{kind}:{name}" for name in names}
+
+
+def _names(member: Member) -> tuple[str, str]:
+    return f"id:{member.id}", f"role:{member.participant.role}"
+
+
+def _first_seen(member: Member) -> int:
+    return 0 if member.participant.permissions.history_access == "full" else member.since
+
+
+def audience(reader: Reader, turn: Turn, seq: int) -> list[str]:
+    readers = _readers(turn.visibility)
+    return [
+        member.id
+        for member in records.load_members(reader, turn.conversation_id)
+        if seq >= _first_seen(member)
+        and (
+            member.id == turn.participant
+            or (member.participant.permissions.can_observe and (readers is None or readers & {*_names(member)}))
+        )
+    ]
+
+
+def seen_by(conversation_id: str, member: Member) -> Listing[StoredTurn]:
+    turns = Listing("mail_turns", records.decode_turn).where("conversation = ?", conversation_id)
+    if member.operator:
+        return turns
+    turns.where("seq >= ?", _first_seen(member))
+    if not member.participant.permissions.can_observe:
+        return turns.where("author = ?", member.id)
+    named = "EXISTS (SELECT 1 FROM mail_readers WHERE turn = mail_turns.seq AND reader IN (?, ?))"
+    return turns.where(f"(restricted = 0 OR author = ? OR {named})", member.id, *_names(member))
+
+
+def threads_seen_by(conversation_id: str, member: Member) -> Listing[Thread]:
+    """A thread is as visible as its root."""
+    roots, values = seen_by(conversation_id, member).where("mail_turns.seq = mail_threads.root").source
+    threads = Listing("mail_threads", _decode_thread).where("conversation = ?", conversation_id)
+    return threads.where(f"EXISTS (SELECT 1 {roots})", *values)
+
+
+# Finding turns and threads
+
+
+def locate(reader: Reader, conversation_id: str, member: Member, turn_id: str) -> int:
+    """The place of a turn that the member sees."""
+    found = seen_by(conversation_id, member).where("id = ?", turn_id).select(reader, "seq")
+    if not found:
+        raise TurnNotFound(f"conversation {conversation_id!r} has no turn {turn_id!r}", turnId=turn_id)
+    return int(found[0][0])
+
+
+def require_thread(reader: Reader, conversation_id: str, member: Member, thread_id: str | None) -> None:
+    if thread_id and not threads_seen_by(conversation_id, member).where("id = ?", thread_id).count(reader):
+        raise ThreadNotFound(f"conversation {conversation_id!r} has no thread {thread_id!r}", threadId=thread_id)
+
+
+def matching(reader: Reader, conversation_id: str, member: Member, wanted: TurnFilter) -> Listing[StoredTurn]:
+    require_thread(reader, conversation_id, member, wanted.thread_id)
+    turns = seen_by(conversation_id, member).where("thread = ?", wanted.thread_id)
+    if wanted.include_all_threads is False and wanted.thread_id is None:
+        turns.where("thread IS NULL")
+    for condition, turn_id in (("seq > ?", wanted.after_turn_id), ("seq < ?", wanted.before_turn_id)):
+        if turn_id is not None:
+            turns.where(condition, locate(reader, conversation_id, member, turn_id))
+    turns.among("content_type", wanted.content_types).where("author = ?", wanted.participant_id)
+    return turns.where("created_at > ?", wanted.after_timestamp).where("created_at < ?", wanted.before_timestamp)
+
+
+def count_into(reader: Reader, conversation_id: str, member: Member, page: Page[Thread]) -> Page[Thread]:
+    """Fill in each thread's figures, from the turns that the member sees."""
+    by_id = {thread.id: thread for thread in page.items}
+    if by_id:
+        figures = "thread, count(*), count(DISTINCT author), max(created_at)"
+        turns = seen_by(conversation_id, member).among("thread", by_id)
+        for thread_id, count, authors, latest in turns.select(reader, figures, "GROUP BY thread"):
+            thread = by_id[thread_id]
+            thread.turn_count, thread.participant_count, thread.updated_at = count, authors, latest
+    return page
+
+
+def _check_content(content_type: str, content: bytes) -> None:
+    if content_type not in _REQUIRED_FIELD and not _FREE_FORM.fullmatch(content_type):
+        known = ", ".join(_REQUIRED_FIELD)
+        raise InvalidTurnContent(f"`contentType` is {known}, x-... or a MIME type, not {content_type!r}")
+    if field := _REQUIRED_FIELD.get(content_type):
+        try:
+            json.decode(_decode_fields(content).get(field, b"null"), type=str)
+        except ValidationError:
+            raise InvalidTurnContent(f"{content_type} content is an object with a string `{field}`") from None
