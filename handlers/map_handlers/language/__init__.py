@@ -1,0 +1,1 @@
+"""What search and summaries know of human languages."""
