@@ -14,7 +14,7 @@ DEFAULT_WINDOW = 256
 FAILED_NOTIFICATION = "x-delivery/failed"
 ENDED_NOTIFICATION = "x-delivery/ended"
 
-FailureReason = Literal["expired", "mailbox_full", "recipient_removed", "handler_failed"]
+FailureReason = Literal["expired", "mailbox_full", "recipient_removed", "handler_failed", "refused", "queue_full"]
 
 
 class AckParams(Wire, gc=False):

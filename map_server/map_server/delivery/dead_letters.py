@@ -17,13 +17,20 @@ FAILED_EVENT = "message_failed"
 _CODES = {"mailbox_full": Exhausted.code, "recipient_removed": AgentNotFound.code}
 
 
-def add(tx: Transaction, entry: MessageEntry, recipient: str, reason: FailureReason, detail: str | None = None) -> None:
+def add(
+    tx: Transaction,
+    entry: MessageEntry,
+    recipient: str,
+    reason: FailureReason,
+    detail: str | None = None,
+    code: int | None = None,
+) -> None:
     blob = chunks.encode(entry)
     tx.run(
         "INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         *(tx.next_seq, entry.id, recipient, reason, tx.now, len(blob), json.encode(detail), blob),
     )
-    code = _CODES.get(reason, DeliveryFailed.code)
+    code = code or _CODES.get(reason, DeliveryFailed.code)
     data = json.encode(Failure(entry.id, entry.sender, Raw(entry.to), recipient, reason, code, detail))
     revealed = [entry.sender, recipient, *([*entry.delivered, *entry.queued] if entry.named else ())]
     # A handler's own words may quote the payload, so only the two ends read them.

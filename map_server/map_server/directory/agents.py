@@ -149,7 +149,8 @@ def remove(tx: Transaction, agent_id: str, reason: str | None) -> AgentRecord:
     mailbox.close(tx, agent_id)
     profile = agent.profile
     # Only what is needed to judge its past events is kept.
-    agent.profile = Profile(role=profile.role, parent=profile.parent, visibility=profile.visibility)
+    tags = {"tags": profile.metadata["tags"]} if profile.metadata and "tags" in profile.metadata else None
+    agent.profile = Profile(role=profile.role, parent=profile.parent, visibility=profile.visibility, metadata=tags)
     agent.scopes, agent.removed = last_seen.scopes, True
     save_agent(tx, agent)
     _emit(tx, "agent_unregistered", agent, **({"reason": reason} if reason else {}))
