@@ -1,7 +1,7 @@
 """Which capabilities a session has, and how they are advertised."""
 
-from collections.abc import Iterable
-from typing import Any, get_args
+from collections.abc import Iterable, Mapping
+from typing import get_args
 
 from map_schemas.base import JsonObject
 from map_schemas.capabilities import ANYONE, REGISTER, SESSION, Role
@@ -33,7 +33,7 @@ class Grants:
         known = {c for extension in extensions for c in extension.capabilities} | {ANYONE, SESSION}
         self.flags = sorted({capability.name for capability in known if "." in capability.name})
         self._of_role = {role: frozenset(c.name for c in known if c.held_by(role)) for role in get_args(Role)}
-        self._about_node = {
+        self._about_node: JsonObject = {
             "extensions": [{"uri": uri} for extension in extensions for uri in extension.uris],
             "replayWindow": int(settings.retention.log_seconds * 1000),
             "x-limits": {"messageBytes": settings.limits.message_bytes},
@@ -41,11 +41,12 @@ class Grants:
         self._advertised: dict[frozenset[str], JsonObject] = {}
 
     def of(self, role: Role, narrowed_to: Iterable[str] | None, overrides: dict[str, bool] | None) -> frozenset[str]:
+        """The credential is the ceiling: an operator's overrides only take away, or give back."""
         held = self._of_role[role]
         if narrowed_to is not None:
             held &= _ALWAYS.union(narrowed_to)
         if overrides:
-            held = held.union(overrides) - {flag for flag, granted in overrides.items() if not granted}
+            held -= {flag for flag, granted in overrides.items() if not granted}
         return held
 
     def named_by(self, scopes: Iterable[str]) -> list[str]:
@@ -59,9 +60,19 @@ class Grants:
 
     def advertised(self, held: frozenset[str]) -> JsonObject:
         if held not in self._advertised:
-            groups: dict[str, Any] = dict(self._about_node)
-            for name in self.flags:
-                group, _, flag = name.partition(".")
-                groups.setdefault(group, {})[flag] = name in held or any(part in name for part in _FEATURES)
-            self._advertised[held] = groups
+            flags = {name: name in held or not self.is_switchable(name) for name in self.flags}
+            self._advertised[held] = self._about_node | grouped(flags)
         return self._advertised[held]
+
+    def is_switchable(self, name: str) -> bool:
+        """Whether a flag grants something, as opposed to describing the node."""
+        return name in self.flags and not any(part in name for part in _FEATURES)
+
+
+def grouped(flags: Mapping[str, bool]) -> JsonObject:
+    """Flags named `group.flag`, as a capabilities object."""
+    groups: JsonObject = {}
+    for name, value in flags.items():
+        group, _, flag = name.partition(".")
+        groups.setdefault(group, {})[flag] = value
+    return groups

@@ -1,7 +1,130 @@
-"""`client.trajectory`."""
+"""`client.trajectory`: checkpoints of an agent's work, and their content."""
 
-from map_sdk.client import Namespace
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import inspect
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Raw, json
+
+from map_schemas import agents
+from map_schemas import trajectory as wire
+from map_schemas.errors import MapError
+from map_schemas.trajectory import Checkpoint
+from map_sdk._channel import encode
+from map_sdk._session import Session
+from map_sdk.agent import Agent
+from map_sdk.client import Namespace, _built
+
+# From a checkpoint's id to its artifacts by name; plain or async.
+ContentSource = Callable[[str], Any]
 
 
 class Trajectory(Namespace):
-    pass
+    async def checkpoint(
+        self,
+        label: str | None = None,
+        *,
+        checkpoint_id: str | None = None,
+        session_id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Checkpoint:
+        """Report a point in this agent's work. Reporting an id again replaces it."""
+        checkpoint_id = checkpoint_id or f"checkpoint_{secrets.token_hex(12)}"
+        new = wire.NewCheckpoint(checkpoint_id, self._client.id, None, label, session_id, metadata)
+        return (await self._client._channel.call(wire.REPORT, wire.ReportParams(new), repeatable=True)).checkpoint
+
+    async def get(self, checkpoint_id: str) -> Checkpoint:
+        return (await self._client.call(wire.GET, wire.GetParams(checkpoint_id))).checkpoint
+
+    async def checkpoints(self, /, **filter: Any) -> list[Checkpoint]:
+        """Those that match, in the order of reporting, as in `agent_id=...` or `session_id=...`."""
+        pages = await self._client._pages(wire.LIST, wire.ListParams(_built(wire.CheckpointFilter, filter)))
+        return [checkpoint for page in pages for checkpoint in page.checkpoints]
+
+    async def content(self, checkpoint_id: str, include: Sequence[str] = ()) -> dict[str, Any]:
+        """A checkpoint's artifacts by name, from the agent that reported it.
+
+        Raises:
+            ContentUnavailable: That agent is offline, serves no content, or failed to.
+        """
+        names = [include] if isinstance(include, str) else list(include)
+        return await _Exchange.of(self._client._session).fetch(wire.ContentParams(checkpoint_id, names or None))
+
+    async def serve(self, source: ContentSource) -> None:
+        """Answer requests for this agent's content with `source(checkpoint_id)`, a mapping of artifacts by name."""
+        agent = self._client
+        if not isinstance(agent, Agent):
+            raise TypeError("only an agent can serve content; connect with a name")
+        _Exchange.of(agent._session).sources[agent.id] = source
+        declared = agent.info.capabilities or {}
+        declared = declared | {"trajectory": declared.get("trajectory", {}) | {"canServeContent": True}}
+        params = agents.RegisterParams(agent_id=agent.id, capabilities=declared)
+        agent._registered.latest = (await agent.call(agents.REGISTER_AGENT, params)).agent
+
+
+class _Exchange:
+    """The content that goes over one session, which an agent shares with the children that it spawned."""
+
+    def __init__(self, session: Session) -> None:
+        self.sources: dict[str, ContentSource] = {}
+        self._session = session
+        self._streams: dict[str | None, asyncio.Queue[wire.Chunk]] = {}
+        session.channel.listeners[wire.CHUNK_NOTIFICATION] = self._take_chunk
+        session.channel.listeners[wire.CONTENT_REQUEST_NOTIFICATION] = self._take_request
+
+    @classmethod
+    def of(cls, session: Session) -> _Exchange:
+        """The session's listeners are what keeps it alive."""
+        listener = session.channel.listeners.get(wire.CHUNK_NOTIFICATION)
+        found: _Exchange = getattr(listener, "__self__", None) or cls(session)
+        return found
+
+    async def fetch(self, params: wire.ContentParams) -> dict[str, Any]:
+        channel = self._session.channel
+        content = (await channel.call(wire.CONTENT, params, then=self._expect_chunks)).content
+        if content.stream_info is None or content.stream_artifact is None:
+            return content.artifacts
+        try:
+            async with asyncio.timeout(channel.timeout):
+                queue = self._streams[content.stream_id]
+                chunks = [await queue.get() for _ in range(content.stream_info.total_chunks)]
+        except TimeoutError:
+            raise wire.StreamFailed(f"{content.stream_artifact!r} did not arrive in {channel.timeout:g} s") from None
+        finally:
+            del self._streams[content.stream_id]
+        data = b"".join(chunk.data for chunk in chunks)
+        if hashlib.sha256(data).hexdigest() != chunks[-1].checksum:
+            raise wire.StreamFailed(f"the checksum of {content.stream_artifact!r} is wrong")
+        artifact = data.decode() if content.stream_info.format == "text" else json.decode(data)
+        return content.artifacts | {content.stream_artifact: artifact}
+
+    def _expect_chunks(self, result: wire.ContentResult) -> None:
+        if result.content.streaming:
+            self._streams[result.content.stream_id] = asyncio.Queue()
+
+    def _take_chunk(self, params: Raw) -> None:
+        chunk = json.decode(params, type=wire.Chunk)
+        if chunk.stream_id in self._streams:
+            self._streams[chunk.stream_id].put_nowait(chunk)
+
+    def _take_request(self, params: Raw) -> None:
+        self._session.tell([self._answer], json.decode(params, type=wire.ContentRequest))
+
+    async def _answer(self, request: wire.ContentRequest) -> None:
+        async def respond(fields: Mapping[str, Any]) -> None:
+            written = {name: Raw(encode(value)) for name, value in {**fields, "request_id": request.request_id}.items()}
+            await self._session.channel.call(wire.RESPOND, written)
+
+        try:
+            found = await asyncio.to_thread(self.sources[request.agent_id], request.checkpoint_id)
+            artifacts = await found if inspect.isawaitable(found) else found
+            await respond({name: artifacts[name] for name in request.include or artifacts if name in artifacts})
+        except Exception as error:
+            with suppress(MapError):  # Whoever asked has given up, or the link is down.
+                await respond({"error": f"{type(error).__name__}: {error}"})

@@ -274,3 +274,44 @@ async def test_presence_follows_connections(node, talk):
     await until(lambda: not node.node.directory.is_online("bob"))
     present = await ada.call(mail.PRESENCE, mail.ConversationParams(chat))
     assert [(p.id, p.online) for p in present.participants] == [("ada", True), ("bob", False)]
+
+
+async def test_a_summary_holds_only_what_its_reader_sees(talk):
+    ada, bob, eve, chat = talk
+    answered = await ada.mail.say(chat, "Which database do we use?")
+    decision = await bob.mail.say(chat, "We decided on SQLite for the database.", in_reply_to=answered.id)
+    asked = await bob.mail.say(chat, "Who writes the migration?")
+    await bob.mail.summary(chat)
+    await ada.mail.say(chat, "The database password is swordfish.", visible_to=[])
+    assert "swordfish" in (await ada.mail.summary(chat)).summary
+    summary = await bob.mail.summary(chat)
+    assert (summary.turn_count, summary.participants) == (3, ["ada", "bob"])
+    assert summary.key_decisions == [f"bob: We decided on SQLite for the database. [{decision.id}]"]
+    assert summary.open_questions == [f"bob: Who writes the migration? [{asked.id}]"]
+    joined = await eve.call(mail.JOIN, mail.JoinParams(chat, catch_up=mail.CatchUp(0, include_summary=True)))
+    assert "SQLite" in joined.summary
+    announced = await bob.replay(event_types=["mail.summary.generated"])
+    assert [event.source for event in announced] == ["bob", "bob", "eve"]
+    assert "swordfish" not in repr([summary, joined, announced])
+
+
+async def test_turns_are_pushed_to_agents_that_declared_mail(node):
+    ada, bob = [await node.wire_agent(name, capabilities={"mail": {"canJoin": True}}) for name in ("ada", "bob")]
+    plain = await node.wire_agent("plain")
+    created = await ada.call("mail/create", initialParticipants=[{"id": "bob"}, {"id": "plain"}])
+    turn = {"conversationId": created["conversation"]["id"], "contentType": "text/plain"}
+    await ada.call("mail/turn", turn, content="aside", visibility={"type": "private"})
+    await ada.call("mail/turn", turn, content="hello")
+    for wire, expected in [(ada, []), (bob, [("ada", "hello")]), (plain, [])]:
+        await wire.settle()
+        assert [(n["participant_id"], n["content"]) for n in wire.notifications("mail/turn.received")] == expected
+
+
+@pytest.mark.parametrize("content", ["1e999", '"\\ud800"', '{"\\udc00":1}'])
+async def test_content_that_readers_could_not_decode_is_refused(node, content):
+    ada = await node.wire_agent("ada")
+    chat = (await ada.call("mail/create"))["conversation"]["id"]
+    params = f'{{"conversationId":"{chat}","contentType":"data","content":{content}}}'
+    reply = await ada.exchange(f'{{"jsonrpc":"2.0","id":1,"method":"mail/turn","params":{params}}}')
+    assert reply["error"]["code"] in (10006, -32700)
+    assert (await ada.call("mail/turns/list", conversationId=chat))["turns"] == []

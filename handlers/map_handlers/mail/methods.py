@@ -1,7 +1,7 @@
 """Mail's handlers."""
 
 from map_handlers.listings import sees_all
-from map_handlers.mail import changes, reads, records
+from map_handlers.mail import changes, reads, records, summary
 from map_handlers.mail.membership import Visitor
 from map_handlers.mail.records import ConversationRecord, MailSettings
 from map_schemas import mail as wire
@@ -59,7 +59,11 @@ async def reopen(call: Call, params: wire.ReasonParams) -> wire.ConversationResu
 async def join(call: Call, params: wire.JoinParams) -> wire.JoinResult:
     if params.catch_up:
         call.caller.require(wire.CAN_VIEW_HISTORY, "`catchUp`")
-    return await call.store.write(_join_and_catch_up, _settings(call), _visitor(call, params), params)
+    visitor = _visitor(call, params)
+    result = await call.store.write(_join_and_catch_up, _settings(call), visitor, params)
+    if params.catch_up and params.catch_up.include_summary:
+        result.summary = (await summary.summarize(call, visitor, wire.SummaryParams(params.conversation_id))).summary
+    return result
 
 
 def _join_and_catch_up(
@@ -111,6 +115,11 @@ async def list_turns(call: Call, params: wire.ListTurnsParams) -> wire.TurnPage:
 @part.handles(wire.REPLAY)
 async def replay(call: Call, params: wire.ReplayParams) -> wire.ReplayResult:
     return await call.store.read(reads.replay, _visitor(call, params), params)
+
+
+@part.handles(wire.SUMMARY)
+async def summarize(call: Call, params: wire.SummaryParams) -> wire.SummaryResult:
+    return await summary.summarize(call, _visitor(call, params), params)
 
 
 @part.handles(wire.CREATE_THREAD, exclusive=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from msgspec import Raw, ValidationError, json
+from msgspec import DecodeError, Raw, json
 
 from map_handlers.listings import Listing, Page, encode_within
 from map_handlers.mail import records
@@ -26,7 +26,6 @@ from map_server.storage.transaction import Reader, Transaction
 _REQUIRED_FIELD = {"text": "text", "event": "event", "reference": "uri", "data": None}
 # MIME types are not MAP's, but published applications send them.
 _FREE_FORM = re.compile(r"x-.+|[\w.+-]+/[\w.+-]+(;.*)?")
-_decode_fields = json.Decoder(dict[str, Raw]).decode
 _decode_thread = json.Decoder(Thread).decode
 
 
@@ -188,8 +187,10 @@ def _check_content(content_type: str, content: bytes) -> None:
     if content_type not in _REQUIRED_FIELD and not _FREE_FORM.fullmatch(content_type):
         known = ", ".join(_REQUIRED_FIELD)
         raise InvalidTurnContent(f"`contentType` is {known}, x-... or a MIME type, not {content_type!r}")
-    if field := _REQUIRED_FIELD.get(content_type):
-        try:
-            json.decode(_decode_fields(content).get(field, b"null"), type=str)
-        except ValidationError:
-            raise InvalidTurnContent(f"{content_type} content is an object with a string `{field}`") from None
+    try:
+        value = json.decode(content)
+    except DecodeError as error:  # Such as 1e999. Stored, it would spoil a whole page for every Python reader.
+        raise InvalidTurnContent(f"`content` cannot be read: {error}") from None
+    field = _REQUIRED_FIELD.get(content_type)
+    if field and not (isinstance(value, dict) and isinstance(value.get(field), str)):
+        raise InvalidTurnContent(f"{content_type} content is an object with a string `{field}`")

@@ -1,5 +1,92 @@
-"""Checkpoints of agents' work."""
+"""Trajectories: the checkpoints that agents report, and their content."""
 
-from map_server.extension import Extension
+from collections.abc import AsyncIterator
 
-extension = Extension("trajectory")
+from msgspec import Raw, json
+
+from map_handlers.listings import sees_all
+from map_handlers.trajectory import checkpoints
+from map_handlers.trajectory.content import Fetcher, TrajectorySettings, hand_on, serves_content
+from map_schemas import trajectory as wire
+from map_schemas.base import Empty
+from map_schemas.capabilities import Capability
+from map_server.extension import Call, Extension, Translation
+from map_server.node import Node
+
+extension = Extension(
+    "trajectory",
+    migrations=checkpoints.MIGRATIONS,
+    settings=TrajectorySettings,
+    capabilities=[Capability("trajectory.enabled")],
+    uris=["urn:map:ext:trajectory:1"],
+)
+
+_MAP_FIELDS = frozenset(wire.NewCheckpoint.__struct_encode_fields__)
+
+
+@extension.lifespan
+async def provide_fetcher(node: Node) -> AsyncIterator[None]:
+    node.provide(Fetcher(node))
+    yield
+
+
+@extension.handles(wire.REPORT, exclusive=True)
+async def report(call: Call, params: wire.ReportParams) -> wire.CheckpointResult:
+    node, agent_id = call.node, params.checkpoint.agent_id or call.caller.name
+    if not call.caller.goes_by(agent_id):
+        raise wire.TrajectoryPermissionDenied(
+            f"this connection is not agent {agent_id!r}; register first, with map/agents/register"
+        )
+    most_bytes, has_content = node.settings.limits.record_bytes, serves_content(node.directory.agents.get(agent_id))
+    checkpoint = await call.store.write(checkpoints.report, most_bytes, agent_id, params.checkpoint, has_content)
+    return wire.CheckpointResult(checkpoint)
+
+
+@extension.translates(wire.REPORT.name, wire.REPORT)
+def accept_session_log(call: Call, params: dict[str, Raw]) -> Translation:
+    """macro-agent's checkpoints have `session_id` and more fields than MAP's. Those are kept in `_meta`."""
+    given = json.decode(params.get("checkpoint", b"null"))
+    if not isinstance(given, dict) or "session_id" not in given:
+        return Translation(wire.REPORT, params)
+    others = {name: value for name, value in given.items() if name not in _MAP_FIELDS and name != "session_id"}
+    checkpoint = {"sessionId": given["session_id"], "_meta": others or None} | given
+    return Translation(
+        wire.REPORT, {"checkpoint": checkpoint}, lambda result: {"ok": True, "checkpoint_id": result.checkpoint.id}
+    )
+
+
+@extension.handles(wire.LIST)
+async def list_checkpoints(call: Call, params: wire.ListParams) -> wire.CheckpointPage:
+    found = checkpoints.matching(params.filter or wire.CheckpointFilter())
+    page = await found.visible_page(call, params.cursor, params.limit, lambda checkpoint: [checkpoint.agent_id])
+    return wire.CheckpointPage(page.items, page.more, page.cursor)
+
+
+@extension.handles(wire.GET)
+async def get(call: Call, params: wire.GetParams) -> wire.CheckpointResult:
+    return wire.CheckpointResult(await _find(call, params.checkpoint_id))
+
+
+@extension.handles(wire.CONTENT)
+async def content(call: Call, params: wire.ContentParams) -> wire.ContentResult:
+    checkpoint, access = await _find(call, params.checkpoint_id), call.node.access
+    agent = call.node.directory.known(checkpoint.agent_id)
+    if agent and not (access.controls(call.caller, agent) or access.reads_traffic_of(call.caller, [agent.id])):
+        raise wire.TrajectoryPermissionDenied(
+            f"only its principal, its ancestors, an observer or an admin may read the content of {agent.id!r}"
+        )
+    artifacts = await call.node.service(Fetcher).fetch(checkpoint, params.include)
+    return wire.ContentResult(hand_on(call, checkpoint.id, artifacts))
+
+
+@extension.handles(wire.RESPOND, counted=False)
+async def respond(call: Call, params: dict[str, Raw]) -> Empty:
+    await call.node.service(Fetcher).answer(call.caller.participant, params)
+    return Empty()
+
+
+async def _find(call: Call, checkpoint_id: str) -> wire.Checkpoint:
+    checkpoint = await call.store.read(checkpoints.load, checkpoint_id)
+    if checkpoint is None or not await sees_all(call, [checkpoint.agent_id]):
+        raise wire.CheckpointNotFound(f"there is no checkpoint {checkpoint_id!r}", checkpointId=checkpoint_id)
+    return checkpoint
