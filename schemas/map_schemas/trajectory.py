@@ -155,7 +155,7 @@ CONTENT = Method(
     ContentParams,
     ContentResult,
     CAN_REQUEST_CONTENT,
-    "Fetch content from the checkpoint's agent.",
+    "Fetch content from its agent.",
 )
 RESPOND = Method(
     "trajectory/content.response",

@@ -1,4 +1,4 @@
-"""`make interop`: the official TypeScript client against a real node, with the SDK's own token."""
+"""`make interop`: the official TypeScript client and three published applications against a real node."""
 
 import subprocess
 import sys
@@ -8,16 +8,20 @@ from pathlib import Path
 from tests.support.process import NodeProcess
 
 HERE = Path(__file__).parent
-# The families that the node does not serve yet.
-SERVED = r"^(?!.*(tasks are|mail|conversation|trajectory|gateway))"
+CASE_FOLDERS = ["cases", "more-cases", "apps/cases"]
+NOTHING_SELECTED = 2
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch, NodeProcess(Path(scratch, "data")) as node:
-        check = ["node", "check.mjs", "--url", node.url, "--token", node.agent_token, "--only", SERVED, *sys.argv[1:]]
-        status = subprocess.run(check, cwd=HERE).returncode
+        check = ["node", "check.mjs", "--url", node.url, "--token", node.agent_token]
+        statuses = [
+            subprocess.run([*check, "--cases", folder, *sys.argv[1:]], cwd=HERE).returncode for folder in CASE_FOLDERS
+        ]
         sys.stderr.write(node.log.read_text())
-    return status
+    # `--only` may leave a folder with no case.
+    ran = [status for status in statuses if status != NOTHING_SELECTED or len(sys.argv) == 1]
+    return int(not ran or any(ran))
 
 
 if __name__ == "__main__":

@@ -112,10 +112,8 @@ def update(tx: Transaction, most_bytes: int, rights: Rights, changes: wire.Updat
 
 
 def _changed(task: Task, changes: wire.UpdateParams) -> Task:
-    given = {
-        name: value for name in ("status", "title", "description") if (value := getattr(changes, name)) is not None
-    }
-    task = structs.replace(task, **given)
+    given = {"status": changes.status, "title": changes.title, "description": changes.description}
+    task = structs.replace(task, **{name: value for name, value in given.items() if value is not None})
     if changes.assignee is not UNSET:
         task.assignee = changes.assignee
     if meta := (changes.meta or {}) | ({} if changes.result is None else {"result": changes.result}):

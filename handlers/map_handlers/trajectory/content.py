@@ -5,8 +5,6 @@ If the agent is on another node, the question and its answer travel through the 
 
 import asyncio
 import hashlib
-from collections.abc import Callable
-from functools import partial
 from typing import Annotated
 
 from msgspec import Raw, Struct, json
@@ -70,20 +68,22 @@ class Fetcher:
         question = _Question(agent.owner, wire.ContentRequest(request_id, checkpoint.id, name, include))
         answer = self._awaited[request_id] = node.store.loop.create_future()
         try:
-            if not self._ask(question):
+            if agent.owner in node.presence.online:
+                self._ask(question)
+            else:
                 await node.store.write(Transaction.signal, _QUESTIONS, question)
             artifacts = await asyncio.wait_for(answer, self._seconds)
         except TimeoutError:
             raise wire.ContentUnavailable(f"{name!r} did not answer in {self._seconds:g} s") from None
         finally:
             del self._awaited[request_id]
-        if error := json.decode(artifacts.pop("error", b"null")):
-            raise wire.ContentUnavailable(f"{name!r} could not serve the content: {str(error)[:1000]}")
+        if (error := bytes(artifacts.pop("error", b"null")).decode()) != "null":
+            raise wire.ContentUnavailable(f"{name!r} could not serve the content: {error[:1000]}")
         return {key: value for key, value in artifacts.items() if not include or key in include}
 
     async def answer(self, participant: str, fields: Artifacts) -> None:
-        request_id = json.decode(fields.pop("request_id", b"null"))
-        if not isinstance(request_id, str) or self._asked.get(request_id) != participant:
+        request_id = bytes(fields.pop("request_id", b"")).decode().strip('"')
+        if self._asked.get(request_id) != participant:
             raise InvalidParams("`request_id` is not that of a request which this connection has yet to answer")
         del self._asked[request_id]
         if request_id in self._awaited:
@@ -91,14 +91,13 @@ class Fetcher:
         else:
             await self._node.store.write(Transaction.signal, _ANSWERS, _Answer(request_id, fields))
 
-    def _ask(self, question: _Question) -> bool:
+    def _ask(self, question: _Question) -> None:
         connection = self._node.presence.online.get(question.participant)
         if connection is None:
-            return False
+            return
         self._asked[question.request.request_id] = question.participant
         self._node.store.loop.call_later(self._seconds, self._asked.pop, question.request.request_id, None)
         connection.notify(wire.CONTENT_REQUEST_NOTIFICATION, question.request)
-        return True
 
     def _settle(self, answer: _Answer) -> None:
         if (awaited := self._awaited.get(answer.request_id)) and not awaited.done():
@@ -122,7 +121,6 @@ def hand_on(call: Call, checkpoint_id: str, artifacts: Artifacts) -> wire.Conten
     chunks = [wire.Chunk(content.stream_id, n, data[start : start + _CHUNK_BYTES]) for n, start in enumerate(starts)]
     chunks[-1].final, chunks[-1].checksum = True, hashlib.sha256(data).hexdigest()
     content.stream_info = wire.StreamInfo(len(data), len(chunks), "base64", "text" if is_text else "json")
-    send: Callable[[wire.Chunk], None] = partial(call.connection.notify, wire.CHUNK_NOTIFICATION)
-    for chunk in chunks:
-        call.store.loop.call_soon(send, chunk)  # After the reply, which goes out in this turn of the loop.
+    for chunk in chunks:  # They come after the reply, which goes out in this turn of the loop.
+        call.store.loop.call_soon(call.connection.notify, wire.CHUNK_NOTIFICATION, chunk)
     return content

@@ -1,6 +1,7 @@
 """A subscriber's filter, compiled to tests on log entries."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec import json, structs
@@ -22,6 +23,8 @@ _STREAMS: dict[Stream, list[str]] = {
     "structure": ["agent_registered", "agent_unregistered", "scope_*"],
 }
 _MISSING = object()
+# Subscribers test an event one after another, and a turn may be large.
+_decoded = lru_cache(maxsize=4)(json.decode)
 
 
 def source_of(entry: Subject) -> str | None:
@@ -108,7 +111,7 @@ def _priority(entry: Subject) -> str | None:
 
 def _on_data(type_prefix: str, test: Callable[[Any], bool]) -> Test:
     return lambda entry: (
-        isinstance(entry, EventEntry) and entry.type.startswith(type_prefix) and test(json.decode(entry.data))
+        isinstance(entry, EventEntry) and entry.type.startswith(type_prefix) and test(_decoded(entry.data))
     )
 
 
@@ -123,7 +126,7 @@ def _has_paths(environment: object, paths: dict[str, Any]) -> bool:
 
 
 def _has_metadata(data: object, pairs: dict[str, Any]) -> bool:
-    places = (_at(data, "metadata"), _at(data, "agent", "metadata"))
+    places = (_at(data, "metadata"), *(_at(data, holder, "metadata") for holder in ("agent", "turn", "checkpoint")))
     return any(all(_at(metadata, key) == value for key, value in pairs.items()) for metadata in places)
 
 
