@@ -106,6 +106,12 @@ def receipt_of(reader: Reader, sender: str, key: str) -> Receipt | None:
     return None if blob is None else _decode_receipt(blob)
 
 
+def first_result_or(tx: Transaction, refusal: MapError, sender: str, key: str) -> SendResult:
+    if receipt := receipt_of(tx, sender, key):
+        return receipt.result
+    raise refusal
+
+
 def has_stale_keys(reader: Reader, now: int) -> bool:
     return bool(reader.one("SELECT 1 FROM sent_keys WHERE expires_at <= ? LIMIT 1", now))
 

@@ -14,7 +14,7 @@ from msgspec import UNSET, Raw, UnsetType, ValidationError, json
 
 from map_schemas.addresses import Address, parse_address
 from map_schemas.capabilities import STEER
-from map_schemas.errors import DeliveryFailed, InvalidParams
+from map_schemas.errors import DeliveryFailed, InvalidParams, MapError
 from map_schemas.messages import Envelope, MessageMeta, MetaExtras, SendParams, SendResult
 from map_server.access import Access
 from map_server.caller import Caller
@@ -74,8 +74,17 @@ class Router:
         meta = _NO_META if params.meta is UNSET else read_meta(params.meta)
         if address.system is not None or address.form == "federation":
             return self.peers.send(caller, sender, address, params, meta)
-        entry = self.route(caller, sender, to, address, params, meta)
+        try:
+            return self._send_here(caller, self.route(caller, sender, to, address, params, meta), address, meta)
+        except MapError as refusal:
+            if meta.extras is None or meta.extras.idempotency_key is None:
+                raise
+            # What was right the first time may be wrong now, and the sender must still learn that it was sent.
+            return self._store.write(postings.first_result_or, refusal, sender, meta.extras.idempotency_key)
 
+    def _send_here(
+        self, caller: Caller, entry: MessageEntry, address: Address, meta: MessageMeta
+    ) -> SendResult | Awaitable[SendResult]:
         effects = () if meta is _NO_META or not self.hooks else self._effects(caller, entry, meta)
         waiting = None
         if (

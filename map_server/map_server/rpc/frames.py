@@ -1,6 +1,7 @@
 """Reading JSON-RPC requests, and saying what is wrong with those that are not."""
 
 import json as standard_json
+import re
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from map_schemas.errors import InvalidRequest, MapError, ParseError
 RequestId = int | str | float | None
 
 _LONGEST_ECHO = 4096
+_SECRETS = re.compile(rb'("(?:credentials?|token|key|refreshToken)"\s*:\s*)"[^"]*"')
 _SHORT_BYTES = 4096
 _PEELED_LEVELS = 4
 _NO_PARAMS = Raw(b"{}")
@@ -86,7 +88,7 @@ def diagnose(data: bytes, error: DecodeError | UnicodeDecodeError) -> tuple[Requ
     with suppress(ValidationError):
         fields = json.decode(data, type=dict[str, Raw])
         if "jsonrpc" not in fields and "method" in fields:
-            corrected = json.encode({"jsonrpc": "2.0", "id": 1} | fields)
+            corrected = _SECRETS.sub(rb'\1"YOUR TOKEN"', json.encode({"jsonrpc": "2.0", "id": 1} | fields))
             shown = corrected.decode() if len(corrected) <= _LONGEST_ECHO else '{"jsonrpc":"2.0","id":1,...}'
             return id_of(data), InvalidRequest(f"the frame lacks `jsonrpc`; send it as {shown}")
     return id_of(data), InvalidRequest(f"the frame is not a JSON-RPC request: {str(error).replace('`$.', '`')}")

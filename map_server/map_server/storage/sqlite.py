@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 DATABASE_FILE = "node.db"
 _READERS = 3
+_BUSY_MS = 10_000
 _PAGES_PER_VACUUM = 4096
 _FAILURES = (
     apsw.FullError,
@@ -87,7 +88,7 @@ def copy_database(source: Path, target: Path) -> None:
     target.touch(mode=0o600, exist_ok=False)
     connection = apsw.Connection(str(source), flags=apsw.SQLITE_OPEN_READWRITE)
     try:
-        connection.set_busy_timeout(10_000)
+        connection.set_busy_timeout(_BUSY_MS)
         SqliteSql(connection).execute("VACUUM INTO ?", (str(target),))
     finally:
         connection.close()
@@ -123,7 +124,7 @@ class SqliteEngine:
     async def _start(self, set_up: str) -> _Worker:
         def connect() -> Any:
             connection = apsw.Connection(str(self._path), statementcachesize=512)
-            connection.set_busy_timeout(10_000)
+            connection.set_busy_timeout(_BUSY_MS)
             return connection
 
         worker = _Worker(connect, 64)
@@ -155,7 +156,12 @@ class SqliteEngine:
             # A busy log reuses its freed pages at once, and moving them would be wasted work.
             if free > total // 8:
                 sql.execute(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM})")
-                sql.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                # This must not wait for a long reader, such as a backup; the next turn tries again.
+                sql.connection.set_busy_timeout(0)
+                try:
+                    sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                finally:
+                    sql.connection.set_busy_timeout(_BUSY_MS)
 
         await self._writer.run(shrink)
 
