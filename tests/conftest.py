@@ -13,6 +13,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:(read|open)_text is deprecated")  # jsonrpcserver
+    config.addinivalue_line("markers", "sqlite_only: it is about SQLite's file, whatever database the other tests use")
+
+
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, tmp_path):
     """No test can find the developer's own node."""

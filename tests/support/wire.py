@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 from itertools import count
 
 from websockets.asyncio.client import connect
@@ -33,6 +35,18 @@ async def refused(call):
     except Refused as error:
         return error
     raise AssertionError(f"expected an error, got {result}")
+
+
+async def http_get(port, path, **headers):
+    """The status and the body."""
+
+    def get():
+        with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    return await asyncio.to_thread(get)
 
 
 class Wire:

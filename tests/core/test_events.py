@@ -1,0 +1,121 @@
+import asyncio
+import re
+
+import pytest
+
+from tests.support.wire import refused, until
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ({"eventTypes": ["scope.*"]}, ["scope_created", "scope_member_joined"]),
+        ({"scopes": ["s"], "eventTypes": ["message"]}, ["message_sent"]),
+        ({"priorities": ["high"]}, ["message_sent", "message_delivered"]),
+        ({"correlationIds": ["c"], "fromAgents": ["b"]}, ["message_sent", "message_delivered"]),
+        ({"metadataMatch": {"team": "red"}}, ["agent_registered"]),
+        (
+            {"environmentMatch": {"os.type": "linux"}, "eventTypes": ["agent_*"]},
+            ["agent_registered", "agent_state_changed"],
+        ),
+        ({"roles": ["lead"], "eventTypes": ["agent_*"]}, ["agent_registered", "agent_state_changed"]),
+        ({"descendants": "a", "eventTypes": ["agent_*"]}, ["agent_registered"]),
+        ({"ancestors": "b", "eventTypes": ["agent.state"]}, ["agent_state_changed"]),
+        ({"mail": {"conversationId": "none"}}, []),
+    ],
+)
+async def test_a_filter_gives_the_same_events_live_and_in_replay(node, wanted, expected):
+    observer = await node.wire()
+    await observer.call("map/subscribe", filter=wanted)
+    a = await node.wire_agent(
+        "a", role="lead", scopes=["s"], metadata={"team": "red"}, environment={"os": {"type": "linux"}}
+    )
+    b = await node.wire_agent("b", parent="a")
+    await a.call("map/agents/update", agentId="a", state="busy")
+    await b.call("map/send", to={"scope": "s"})
+    await b.call("map/send", to="a", meta={"priority": "high", "correlationId": "c", "expectsResponse": True})
+    await observer.settle()
+    await until(lambda: len(observer.events) >= len(expected))
+
+    assert [event["type"] for event in observer.events] == expected
+    assert await observer.replay(**wanted) == observer.events
+    assert all(re.fullmatch("[0-9A-HJKMNP-TV-Z]{26}", event["id"]) for event in observer.events)
+
+
+async def test_options(node):
+    a, b = await node.wire_agent("a"), await node.wire_agent("b")
+    options = {"includeMessagePayloads": True, "excludeOwnEvents": True}
+    await a.call("map/subscribe", filter={"eventTypes": ["message_sent"]}, options=options)
+    await a.call("map/send", to="b", payload="mine")
+    await b.call("map/send", to="a", payload="theirs")
+    assert [event["data"]["payload"] for event in await until(lambda: a.events)] == ["theirs"]
+
+
+async def test_an_observer_that_drops_and_meets_a_restart_misses_and_repeats_nothing(node):
+    async def say(numbers):
+        sender = await node.wire_agent()
+        for number in numbers:
+            await sender.call("map/send", to=sender.id, payload=number)
+
+    token, wanted = await node.token("o", "observer"), {"eventTypes": ["message_sent"]}
+    first = await node.wire(token)
+    await first.call("map/subscribe", filter=wanted)
+    await say(range(1, 11))
+    await until(lambda: len(first.events) == 10)
+    await first.drop()
+    await say(range(11, 21))
+    await node.restart()
+    second = await node.wire(token)
+    await asyncio.gather(
+        say(range(21, 31)), second.call("map/subscribe", filter=wanted, replayFrom=first.events[-1]["id"])
+    )
+    await until(lambda: len(second.events) >= 20)
+    await second.settle()
+
+    assert [event["data"]["message"]["payload"] for event in second.events] == list(range(11, 31))
+    assert [params["sequenceNumber"] for params in second.notifications("map/event")] == list(range(1, 21))
+    assert "subscriptionId" in second.frames[1]["result"]
+
+
+async def test_replay_by_time_in_pages(node):
+    wire = await node.wire_agent("a")
+    for state in ("busy", "idle", "active", "busy"):
+        await asyncio.sleep(0.003)
+        await wire.call("map/agents/update", agentId="a", state=state)
+    events = await wire.replay(eventTypes=["agent_state_changed"])
+    page = await wire.call("map/replay", fromTimestamp=events[1]["timestamp"], toTimestamp=events[2]["timestamp"])
+    prose = await wire.call("map/replay", {"from": events[0]["id"]}, options={"limit": 1})
+    assert ([item["event"] for item in page["events"]], page["hasMore"]) == (events[1:3], False)
+    assert ([item["event"] for item in prose["events"]], prose["hasMore"]) == (events[1:2], True)
+
+
+async def test_a_subscriber_that_acknowledges_is_paced(node):
+    sender, observer = await node.wire_agent("a"), await node.wire()
+    subscription = (await observer.call("map/subscribe", filter={"eventTypes": ["message_sent"]}))["subscriptionId"]
+    await observer.call("map/subscribe.ack", subscriptionId=subscription, upToSequence=0)
+    await asyncio.gather(*(sender.call("map/send", to={"system": True}) for _ in range(1100)))
+    await until(lambda: len(observer.events) >= 1000)
+    await observer.settle()
+    assert len(observer.events) == 1000
+    await observer.notify("map/subscribe.ack", subscriptionId=subscription, upToSequence=1000)
+    await until(lambda: len(observer.events) == 1100)
+    assert len({event["id"] for event in observer.events}) == 1100
+
+
+async def test_a_cursor_older_than_retention_gets_a_notice(start_node):
+    node = await start_node(retention={"log_seconds": 0.5})
+    wire = await node.wire()
+    cursor = (await wire.call("map/subscribe", filter={"fromAgents": ["nobody"]}))["cursor"]
+    await node.wire_agent("a")
+
+    async def trimmed():
+        return not await wire.replay(fromAgents=["a"])
+
+    await until(trimmed)
+    for start in ({"afterEventId": cursor}, {"fromTimestamp": 1}):
+        error = await refused(wire.call("map/replay", start))
+        assert (error.code, "older than the log" in error.message) == (-32602, True)
+    for start in (cursor, 1):
+        late = await node.wire()
+        await late.call("map/subscribe", replayFrom=start)
+        assert (await until(lambda late=late: late.events))[0]["type"] == "subscription.overflow"
