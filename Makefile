@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-install check interop demo demo-federation demo-council bench bench-memory chaos lock docs
+.PHONY: run test test-postgres test-install check interop demo demo-federation demo-council bench bench-memory chaos lock docs
 
 run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
 	@$(BIN)/mapnode serve $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 3 $(ARGS)
+
+test-postgres: .venv/.dev  ## On the server in MAPNODE_TEST_DATABASE, or on one that micromamba installs.
+	$(BIN)/python -m tests.support.database $(BIN)/pytest -q -n 3 $(ARGS)
 
 test-install: .venv/.dev  ## Installs what is committed.
 	$(BIN)/python -m tests.installing

@@ -15,14 +15,16 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:(read|open)_text is deprecated")  # jsonrpcserver
-    config.addinivalue_line("markers", "sqlite_only: it is about SQLite's file, whatever database the other tests use")
+    config.addinivalue_line("markers", "sqlite_only: it is about SQLite's file, so `make test-postgres` skips it")
 
 
 @pytest.fixture(autouse=True)
-def _own_environment(monkeypatch, tmp_path):
+def _own_environment(request, monkeypatch, tmp_path):
     """No test can find the developer's own node."""
     for name in [name for name in os.environ if name.startswith(("MAP_", "MAPNODE_")) and "_TEST_" not in name]:
         monkeypatch.delenv(name)
+    if request.node.get_closest_marker("sqlite_only") and "MAPNODE_TEST_DATABASE" in os.environ:
+        pytest.skip("it is about SQLite")
     monkeypatch.setenv("MAPNODE_DATA", str(tmp_path / "default"))
 
 

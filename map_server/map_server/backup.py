@@ -19,7 +19,7 @@ _LEFT_OUT = (f"{DATABASE_FILE}*", LOCK_FILE, RUNNING_FILE, "before-migration-*",
 def back_up(folder: Path, archive: Path) -> None:
     """Works while a node runs on the folder."""
     if not (folder / DATABASE_FILE).is_file():
-        raise SetupError(f"{folder} holds no node's data")
+        raise SetupError(f"{folder} holds no SQLite node's data; a PostgreSQL system is saved with pg_dump")
     if archive.exists():
         raise SetupError(f"{archive} exists already; choose another name")
     try:

@@ -33,9 +33,11 @@ from map_server.presence import Login, Presence
 from map_server.problems import SetupError
 from map_server.rpc.connection import Connection
 from map_server.rpc.routes import Routes
+from map_server.rpc.shared_connection import SharedConnection
 from map_server.settings import Settings
 from map_server.storage import schema
 from map_server.storage.engine import StorageFailure, create_engine
+from map_server.storage.following import Following
 from map_server.storage.migrations import migrate
 from map_server.storage.store import Store
 from map_server.storage.transaction import Reader, Transaction
@@ -64,9 +66,11 @@ class Node:
         self.folder = folder
         self.settings = settings
         self.extensions = extensions
+        self.migrations = {"node": schema.MIGRATIONS} | {e.name: e.migrations for e in extensions if e.migrations}
         self.system_id = ""
         self.started_at = now_ms()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._place = "PostgreSQL" if settings.database else folder
         self._services: dict[type, Any] = {}
 
         self.listener = Listener(folder, settings)
@@ -76,6 +80,7 @@ class Node:
         self.grants = Grants(extensions, settings)
         # Each part hears of changes in this order, so it can rely on those above it.
         self.store = Store(create_engine(settings.database, folder, self.id))
+        self.following = Following(self.store)
         self.tokens = Tokens(self.store, settings.limits.requests_per_second)
         self.directory = Directory(self.store)
         self.access = Access(self.directory, settings)
@@ -142,10 +147,11 @@ class Node:
         """Serve until the block ends; then finish what has begun, commit it, and close."""
         async with AsyncExitStack() as stack:
             stack.enter_context(claim_folder(self.folder))
-            await self.listener.bind(lambda: Connection(self, Login()))
+            accept = SharedConnection if self.store.engine.shared else Connection
+            await self.listener.bind(lambda: accept(self, Login()))
             stack.callback(self.listener.close)
             await self._open(stack)
-            with _setup_errors(self.folder):
+            with setup_errors(self._place):
                 await upkeep.clear_up_after_nodes(self)
                 await self.tokens.write_first_tokens(self.folder)
                 for extension in self.extensions:
@@ -160,10 +166,9 @@ class Node:
     async def _open(self, stack: AsyncExitStack) -> None:
         store = self.store
         stack.push_async_callback(store.engine.close)
-        with _setup_errors(self.folder):
+        with setup_errors(self._place):
             await store.engine.open()
-            components = {"node": schema.MIGRATIONS} | {e.name: e.migrations for e in self.extensions if e.migrations}
-            await migrate(store.engine, components)
+            await migrate(store.engine, self.migrations)
             head, snapshot, tokens = await store.read(_read_state)
             self.directory.load(snapshot)
             for token in tokens:
@@ -174,6 +179,7 @@ class Node:
             self.system_id = await store.write(_settle_system_id, self.settings.system_id)
 
     def _start_upkeep(self) -> None:
+        self.spawn(self.following.run())
         self.spawn(self.jobs.run())
         self.every(self.settings.connections.heartbeat_seconds, partial(upkeep.beat, self))
         self.every(0.25, partial(upkeep.expire_messages, self))
@@ -211,11 +217,11 @@ class Node:
 
 
 @contextmanager
-def _setup_errors(folder: Path) -> Iterator[None]:
+def setup_errors(place: object) -> Iterator[None]:
     try:
         yield
     except (OSError, StorageFailure, Exhausted) as error:
-        raise SetupError(f"cannot use the data in {folder}: {error}") from None
+        raise SetupError(f"cannot use the data in {place}: {error}") from None
 
 
 def _read_state(reader: Reader) -> tuple[chunks.Head, Snapshot, list[Token]]:

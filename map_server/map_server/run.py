@@ -9,6 +9,7 @@ from pathlib import Path
 
 from map_server.extension import Extension
 from map_server.node import Node
+from map_server.problems import SetupError
 from map_server.settings import Settings
 
 _SPARE_FILES = 256
@@ -26,7 +27,10 @@ def run(folder: Path, settings: Settings, extensions: list[Extension], on_ready:
             gc.freeze()
             gc.set_threshold(50_000, 20, 20)
             on_ready(node)
-            await stop.wait()
+            reasons = [asyncio.create_task(event.wait()) for event in (stop, node.store.lost_track)]
+            await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
+            if node.store.lost_track.is_set():
+                raise SetupError(node.store.failure)
 
     if sys.platform == "win32":
         asyncio.run(serve())

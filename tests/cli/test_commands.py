@@ -58,6 +58,7 @@ async def test_dead_letters_are_listed_and_retried(node):
     assert (await (await node.join("bob")).receive()).payload == "hard one"
 
 
+@pytest.mark.sqlite_only
 async def test_tokens_work_whether_or_not_the_node_runs(tmp_path):
     node = NodeProcess(tmp_path / "data")
     [token] = (await run(node, "token", "create", "team", "--role", "observer", "--expires", "1h")).stdout.splitlines()

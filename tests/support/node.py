@@ -10,6 +10,7 @@ from map_sdk import connect
 from map_server.config import settings_type
 from map_server.extension import installed_extensions
 from map_server.node import Node
+from tests.support.database import database_for
 from tests.support.wire import Wire, until
 
 CONFIRMS = {"x-delivery": {"confirms": True}}
@@ -20,7 +21,7 @@ class RunningNode:
 
     def __init__(self, folder, settings, extensions=()):
         self.folder = folder
-        self.settings = {"port": 0, **settings}
+        self.settings = {"port": 0, "database": settings.get("database") or database_for(folder), **settings}
         self.extensions = [*installed_extensions(), *extensions]
         self._clients, self._wires = [], []
         self._stack = AsyncExitStack()

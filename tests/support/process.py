@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.database import database_for
+
 MAPNODE = [sys.executable, "-m", "map_cli"]
 
 
@@ -44,7 +46,8 @@ class NodeProcess:
 
     def start(self):
         with self.log.open("a") as log:
-            command = [*self._command, "--port", str(self.port)]
+            database = None if "--database" in self._command else database_for(self.folder)
+            command = [*self._command, "--port", str(self.port), *(["--database", database] if database else [])]
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, **self._options)
         if "listening" not in self.process.stdout.readline():
             self.process.wait()

@@ -7,6 +7,7 @@ from msgspec import Raw, msgpack
 from zstandard import compress, decompress
 
 from map_server.log.entries import Chunk, Entry, MessageEntry
+from map_server.storage.engine import StorageFailure
 from map_server.storage.transaction import Reader, Transaction
 
 # About what must be read to get one entry back.
@@ -19,6 +20,10 @@ encode = msgpack.Encoder().encode
 decode_message = msgpack.Decoder(MessageEntry).decode
 _decode_entries = msgpack.Decoder(list[Entry]).decode
 _split_entries = msgpack.Decoder(list[Raw]).decode
+
+
+class LostTrack(StorageFailure):
+    """Retention has passed a node that was cut off, or the database was set back."""
 
 
 class Head(NamedTuple):
@@ -72,6 +77,13 @@ def read(reader: Reader, first: int, last: int, max_bytes: float = float("inf"))
         found += [Chunk(start, time, _decode_entries(decompress(blob))) for start, time, blob in rows if start <= last]
         first = upto + 1
     return found
+
+
+def read_news(reader: Reader, heard: int, head: Head) -> list[Chunk]:
+    """What other nodes have logged since this one last looked."""
+    if not head.trimmed_seq <= heard <= head.seq:
+        raise LostTrack("this node's place is no longer in the log, so its caches cannot be trusted; start it again")
+    return read(reader, heard + 1, head.seq)
 
 
 def read_messages(reader: Reader, seqs: Iterable[int], max_bytes: float = float("inf")) -> dict[int, MessageEntry]:

@@ -1,6 +1,7 @@
 """What a database engine supplies. No other code asks which engine it has."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -13,6 +14,10 @@ Row = tuple[Any, ...]
 
 class StorageFailure(Exception):
     """The database cannot do its work: the disk is full or failing, or the server is away."""
+
+
+class OutcomeUnknown(StorageFailure):
+    """The database went away during a commit, which may or may not have gone through."""
 
 
 class Sql(Protocol):
@@ -31,9 +36,18 @@ class Sql(Protocol):
 
 
 class Engine(Protocol):
+    """Attributes:
+    shared: Other nodes may write to the database too.
+    """
+
+    shared: bool
+
     async def open(self) -> None: ...
 
     async def close(self) -> None: ...
+
+    def watch(self, on_news: Callable[[], None]) -> None:
+        """Call back whenever another node may have committed."""
 
     async def write(self, work: Callable[[Sql], T]) -> T:
         """Run `work` under the write lock, off the event loop, and commit it durably."""
@@ -54,8 +68,14 @@ class Engine(Protocol):
 
 
 def create_engine(database: str | None, folder: Path, node_id: str) -> Engine:
-    from map_server.storage.sqlite import DATABASE_FILE, SqliteEngine
+    if database is None:
+        from map_server.storage.sqlite import DATABASE_FILE, SqliteEngine
 
-    if database is not None:
-        raise SetupError("this release keeps its data in SQLite only; leave `database` unset")
-    return SqliteEngine(folder / DATABASE_FILE, node_id)
+        return SqliteEngine(folder / DATABASE_FILE, node_id)
+    if not database.startswith(("postgresql://", "postgres://")):
+        raise SetupError("`database` must start with postgresql://; for SQLite, leave it unset")
+    if find_spec("psycopg") is None:
+        raise SetupError("PostgreSQL needs the `postgres` extra: pip install '.[postgres]'")
+    from map_server.storage.postgres import PostgresEngine
+
+    return PostgresEngine(database, node_id)

@@ -105,6 +105,8 @@ def integrity_problems(path: Path) -> list[str]:
 
 
 class SqliteEngine:
+    shared = False
+
     def __init__(self, path: Path, node_id: str) -> None:
         self._path = path
         self._node_id = node_id
@@ -136,6 +138,9 @@ class SqliteEngine:
     async def close(self) -> None:
         while self._workers:
             await self._workers.pop().close()
+
+    def watch(self, on_news: Callable[[], None]) -> None:
+        """There is no other node."""
 
     async def write(self, work: Callable[[Sql], T]) -> T:
         return await self._writer.run(lambda sql: sql.transact("BEGIN IMMEDIATE", work))

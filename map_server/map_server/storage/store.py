@@ -17,7 +17,7 @@ from map_schemas.errors import Exhausted
 from map_server.ids import now_ms
 from map_server.log import chunks
 from map_server.log.entries import Chunk, Entry, Signal
-from map_server.storage.engine import Engine, Sql, StorageFailure
+from map_server.storage.engine import Engine, OutcomeUnknown, Sql, StorageFailure
 from map_server.storage.transaction import Reader, Topic, Transaction
 
 P = ParamSpec("P")
@@ -70,6 +70,7 @@ class Store:
     Attributes:
         head: The last place in the log that the listeners have heard of.
         failure: Why the database cannot be written just now, if it cannot.
+        lost_track: Set if the node must be started again, to load its caches afresh.
         backlogged: Senders should wait for `when_drained`.
         watched: Someone is waiting for events, so entries are not left to linger.
     """
@@ -80,6 +81,7 @@ class Store:
         self.head = 0
         self.head_time = 0
         self.failure: str | None = None
+        self.lost_track = asyncio.Event()
         self.backlogged = False
         self.watched = False
         self._backlog_bytes = 0
@@ -159,8 +161,19 @@ class Store:
         elif not lazy:
             self._due.set()
         elif self._timer is None:
-            linger = _WATCHED_LINGER_SECONDS if self.watched or not self._behind else _LINGER_SECONDS
+            awaited = self.watched or self.engine.shared or not self._behind
+            linger = _WATCHED_LINGER_SECONDS if awaited else _LINGER_SECONDS
             self._timer = self.loop.call_later(linger, self._due.set)
+
+    def note_failure(self, failure: Exception) -> None:
+        """The writer tries again until the database is back."""
+        if self.failure is None:
+            logger.error("cannot use the database: %s", failure, exc_info=not isinstance(failure, StorageFailure))
+        self.failure = str(failure)
+        if isinstance(failure, chunks.LostTrack):
+            self.lost_track.set()
+        if self._timer is None:
+            self._timer = self.loop.call_later(_RECOVERY_SECONDS, self._due.set)
 
     async def _write_forever(self) -> None:
         while True:
@@ -179,8 +192,6 @@ class Store:
                 await self._commit(work, take_behind=False)
             if self._closing and not self._due.is_set():
                 return
-            if self.failure is not None and self._timer is None:
-                self._timer = self.loop.call_later(_RECOVERY_SECONDS, self._due.set)
 
     def _release_senders(self) -> None:
         self._backlog_bytes, self.backlogged = 0, False
@@ -198,11 +209,10 @@ class Store:
         try:
             outcomes, news = await self.engine.write(partial(_run_all, behind, work, self.head))
         except Exception as failure:
-            if self.failure is None:
-                logger.error("cannot write: %s", failure, exc_info=not isinstance(failure, StorageFailure))
-            self.failure = str(failure)
+            self.note_failure(failure)
             self._behind[:0] = behind
-            refusal = f"the node cannot write to its database, so nothing was stored: {failure}"
+            outcome_was = "this may or may not have been" if isinstance(failure, OutcomeUnknown) else "nothing was"
+            refusal = f"the node cannot write to its database, so {outcome_was} stored: {failure}"
             for _, futures in work:
                 _settle(futures, [Exhausted(refusal) for _ in futures])
             return False
@@ -249,7 +259,7 @@ def _run_all(behind: list[Entry], work: list[_Work], heard: int, sql: Sql) -> tu
     head = chunks.read_head(Reader(sql))
     tx = Transaction(sql, head.seq + 1, max(now_ms(), head.time))
     # Other nodes may have committed since this one last looked.
-    news = chunks.read(tx, heard + 1, head.seq) if heard < head.seq else []
+    news = chunks.read_news(tx, heard, head)
     tx.entries += behind
     outcomes: list[Sequence[Any]] = []
     for function, futures in work:

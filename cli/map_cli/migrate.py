@@ -1,0 +1,59 @@
+"""`mapnode migrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from map_cli import output
+from map_cli.common import Data, group
+
+app = group("")
+
+
+@app.command()
+def migrate(
+    database: Annotated[str, Option(metavar="URL", envvar="MAPNODE_DATABASE", help="An empty PostgreSQL database.")],
+    data: Data = None,
+) -> None:
+    """Copy a stopped SQLite node into PostgreSQL, and verify the copy. The original stays as it is."""
+    import asyncio
+
+    from map_sdk._discovery import data_folder
+
+    rows = asyncio.run(_migrate(data_folder(data), database))
+    output.note(f"Copied and verified {rows} rows. Start each node with `mapnode serve --database URL`.")
+
+
+async def _migrate(folder: Path, database: str) -> int:
+    from functools import partial
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from map_cli.node import read_settings
+    from map_server.node import Node, setup_errors
+    from map_server.problems import SetupError
+    from map_server.storage.engine import create_engine
+    from map_server.storage.migrations import migrate as bring_up_to_date
+    from map_server.storage.sqlite import DATABASE_FILE
+
+    if not (folder / DATABASE_FILE).is_file():
+        raise SetupError(f"{folder} holds no SQLite node's data")
+    target = create_engine(database, folder, "migration")
+    from map_server.storage.moving import move
+
+    source = Node(folder, *read_settings(folder, None, {"host": "127.0.0.1", "database": None}))
+    async with source.opened():
+        try:
+            with setup_errors("PostgreSQL"), Progress(console=Console(stderr=True), transient=True) as bar:
+                await target.open()
+                await bring_up_to_date(target, source.migrations)
+                task = bar.add_task("Copying", total=None)
+
+                def show(done: int, total: int) -> None:
+                    bar.update(task, completed=done, total=total)
+
+                return await target.write(partial(move, folder / DATABASE_FILE, show))
+        finally:
+            await target.close()

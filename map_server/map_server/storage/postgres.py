@@ -1,0 +1,287 @@
+"""PostgreSQL: several nodes, one system.
+
+Writers take turns through one lock, so the log's order is the order of commits. Each node also keeps one connection
+open to watch: its being there says that the node lives, a lock on it makes one node the leader, and notifications on
+it say that the log has grown. They are only a hint; data is always read from the tables.
+"""
+
+import asyncio
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.adapt import AdaptersMap, Buffer
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.numeric import Int8BinaryDumper, NumericBinaryLoader
+
+from map_schemas.errors import InvalidParams
+from map_server.ids import now_ms
+from map_server.problems import SetupError
+from map_server.storage.engine import OutcomeUnknown, Row, Sql, StorageFailure
+from map_server.storage.postgres_search import PostgresSearch
+
+T = TypeVar("T")
+
+logger = logging.getLogger("mapnode.postgres")
+
+_READERS = 4
+_WATCH_SECONDS = 0.5
+# After the database comes back, the other nodes get this long to reconnect before they count as dead.
+_REUNION_SECONDS = 5
+_OUTCOME_SECONDS = 10
+_WRITE_LOCK, _LEADER_LOCK = 1, 2
+_CLIENT_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 15_000,
+}
+# A node that hangs or vanishes must lose its locks. The tables that are busiest are nearly empty whenever they are
+# analysed, so the planner would scan them whole, dead rows and all.
+_SESSION = """
+    SET synchronous_commit = on; SET idle_in_transaction_session_timeout = '30s'; SET tcp_keepalives_idle = 5;
+    SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3; SET enable_seqscan = off; SET jit = off
+"""
+_TYPES = {
+    "INTEGER": "BIGINT",
+    "BLOB": "BYTEA",
+    "REAL": "DOUBLE PRECISION",
+    "TEXT": 'TEXT COLLATE "C"',  # Byte order, as in SQLite and in Python.
+    "WITHOUT ROWID": "",
+}
+_TYPE_NAMES = re.compile(rf"\b({'|'.join(_TYPES)})\b")
+
+
+class _PlainNumbers(NumericBinaryLoader):
+    """A sum of integers is an integer, as in SQLite."""
+
+    def load(self, data: Buffer) -> Any:
+        number = super().load(data)
+        return int(number) if number == number.to_integral_value() else float(number)
+
+
+_ADAPTERS = AdaptersMap(psycopg.adapters)
+_ADAPTERS.register_dumper(int, Int8BinaryDumper)  # One type for every size keeps the prepared statements few.
+_ADAPTERS.register_loader("numeric", _PlainNumbers)
+
+
+@lru_cache(maxsize=2048)
+def _numbered(statement: str) -> bytes:
+    numbers = count(1)
+    return re.sub(r"'[^']*'|\?", lambda match: f"${next(numbers)}" if match[0] == "?" else match[0], statement).encode()
+
+
+def _as_failure(error: psycopg.Error) -> Exception:
+    kind = (error.sqlstate or "")[:2]
+    cause = str(error).strip().partition("\n")[0]
+    if kind == "54" or (isinstance(error, psycopg.DataError) and "NUL" in cause):
+        return InvalidParams(f"the database cannot hold this value: {cause}")
+    if (
+        isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
+        or kind == "25"
+        or error.sqlstate == "42501"
+    ):
+        return StorageFailure(cause)
+    return error
+
+
+class PostgresSql:
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        try:
+            self.connection = psycopg.connect(autocommit=True, context=_ADAPTERS, **parameters)
+        except psycopg.Error as error:
+            raise _as_failure(error) from None
+        self._cursor = psycopg.RawCursor(self.connection)
+        self.search = PostgresSearch(self)
+        self.script(_SESSION)
+
+    def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
+        try:
+            cursor = self._cursor.execute(_numbered(statement), values, binary=True)
+            return cursor.fetchall() if cursor.rownumber is not None else []
+        except psycopg.Error as error:
+            raise _as_failure(error) from error
+
+    def script(self, statements: str) -> list[Row]:
+        """Several statements in one round trip; gives the rows of the last."""
+        try:
+            cursor = self._cursor.execute(statements.encode(), prepare=False)
+            while cursor.nextset():
+                pass
+            return cursor.fetchall() if cursor.rownumber is not None else []
+        except psycopg.Error as error:
+            raise _as_failure(error) from error
+
+    def define(self, script: str) -> None:
+        self.script(_TYPE_NAMES.sub(lambda match: _TYPES[match[0]], script))
+
+    def has_table(self, name: str) -> bool:
+        return name in self.tables()
+
+    def tables(self) -> list[str]:
+        return [row[0] for row in self.execute("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")]
+
+
+class PostgresEngine:
+    shared = True
+
+    def __init__(self, url: str, node_id: str) -> None:
+        try:
+            self._parameters: dict[str, Any] = _CLIENT_DEFAULTS | conninfo_to_dict(url)
+        except psycopg.Error:
+            # The URL is not repeated: it may hold a password.
+            raise SetupError("`database` must look like postgresql://USER:PASSWORD@HOST:5432/NAME") from None
+        self._node_id = node_id
+        self._writer = ThreadPoolExecutor(1, "postgres-writer")
+        self._readers = ThreadPoolExecutor(_READERS, "postgres-reader")
+        self._connections: dict[int, PostgresSql] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._on_news: Callable[[], None] = lambda: None
+        self._leads = False
+        self._reunion_ends = 0.0
+
+    async def open(self) -> None:
+        # The schema's number keeps the locks and notifications of several systems in one database apart.
+        query = "SELECT oid::int FROM pg_namespace WHERE nspname = current_schema()"
+        found = await self.read(lambda sql: sql.execute(query))
+        if not found:
+            raise SetupError("the database user's search_path names no schema that exists")
+        self._system: int = found[0][0]
+        self._name = f"mapnode_{self._system & 0xFFFFFFFF}"
+        try:
+            self._watcher = asyncio.create_task(self._watch(await self._open_watch()))
+        except psycopg.Error as error:
+            raise _as_failure(error) from None
+
+    async def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        for pool in (self._writer, self._readers):
+            await asyncio.to_thread(pool.shutdown)
+        for sql in self._connections.values():
+            sql.connection.close()
+
+    def watch(self, on_news: Callable[[], None]) -> None:
+        self._on_news = on_news
+
+    async def write(self, work: Callable[[Sql], T]) -> T:
+        begin = (
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({self._system}, {_WRITE_LOCK});"
+            f"NOTIFY {self._name}, '{self._node_id}'; SELECT pg_current_xact_id()::text"
+        )
+        return await asyncio.get_running_loop().run_in_executor(self._writer, self._transact, begin, work)
+
+    async def read(self, work: Callable[[Sql], T]) -> T:
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        return await asyncio.get_running_loop().run_in_executor(self._readers, self._transact, begin, work)
+
+    async def back_up_before_migration(self) -> None:
+        def copy(sql: Sql) -> None:
+            assert isinstance(sql, PostgresSql)
+            schema = f"{self._name}_before_migration_{now_ms()}"
+            copies = [f'CREATE TABLE {schema}."{table}" AS TABLE "{table}"' for table in sql.tables()]
+            sql.script(";".join([f"CREATE SCHEMA {schema}", *copies]))
+
+        await self.write(copy)
+
+    async def give_space_back(self) -> None:
+        """Autovacuum does it."""
+
+    async def leads(self) -> bool:
+        return self._leads
+
+    async def live_nodes(self) -> set[str]:
+        if time.monotonic() < self._reunion_ends:
+            raise StorageFailure("the database has been away, so it is not known yet which nodes live")
+        query = "SELECT application_name FROM pg_stat_activity WHERE datname = current_database()"
+        names = [(row[0] or "").partition(" ") for row in await self.read(lambda sql: sql.execute(query))]
+        return {node_id for system, _, node_id in names if system == self._name} | {self._node_id}
+
+    # On the threads
+
+    def _own_connection(self, *, fresh: bool = False) -> PostgresSql:
+        thread = threading.get_ident()
+        if fresh and thread in self._connections:
+            self._connections.pop(thread).connection.close()
+        if thread not in self._connections:
+            self._connections[thread] = PostgresSql(self._parameters)
+        return self._connections[thread]
+
+    def _transact(self, begin: str, work: Callable[[Sql], T]) -> T:
+        sql = self._own_connection()
+        try:
+            began = sql.script(begin)
+        except StorageFailure:
+            # A connection that lay idle through a restart of the server finds out only now.
+            sql = self._own_connection(fresh=True)
+            began = sql.script(begin)
+        try:
+            result = work(sql)
+        except BaseException:
+            with suppress(StorageFailure):
+                sql.script("ROLLBACK")
+            raise
+        try:
+            sql.script("COMMIT")
+        except StorageFailure as failure:
+            if began and not self._was_committed(began[0][0], failure):
+                raise
+        return result
+
+    def _was_committed(self, transaction: str, failure: StorageFailure) -> bool:
+        """The link broke during a commit, which may have gone through all the same."""
+        deadline = time.monotonic() + _OUTCOME_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                [(status,)] = self._own_connection(fresh=True).execute("SELECT pg_xact_status(?::xid8)", [transaction])
+                if status != "in progress":
+                    return bool(status == "committed")
+            except psycopg.errors.InvalidParameterValue:
+                return False  # The server crashed before it had written anything of it.
+            except StorageFailure:
+                pass
+            time.sleep(0.1)
+        raise OutcomeUnknown(str(failure))
+
+    # Watching
+
+    async def _open_watch(self) -> psycopg.AsyncConnection[Row]:
+        parameters: dict[str, Any] = self._parameters | {"application_name": f"{self._name} {self._node_id}"}
+        connection = await psycopg.AsyncConnection.connect(autocommit=True, **parameters)
+        await connection.execute(f"{_SESSION}; LISTEN {self._name}".encode())
+        await self._try_to_lead(connection)
+        return connection
+
+    async def _try_to_lead(self, connection: psycopg.AsyncConnection[Row]) -> None:
+        query = "SELECT true" if self._leads else f"SELECT pg_try_advisory_lock({self._system}, {_LEADER_LOCK})"
+        self._leads = await (await connection.execute(query.encode())).fetchone() == (True,)
+
+    async def _watch(self, connection: psycopg.AsyncConnection[Row]) -> None:
+        while True:
+            try:
+                async with connection:
+                    while True:
+                        self._on_news()  # Now and then unasked, in case a hint was lost.
+                        async for notice in connection.notifies(timeout=_WATCH_SECONDS):
+                            if notice.payload != self._node_id:
+                                self._on_news()
+                        await self._try_to_lead(connection)
+            except psycopg.Error as error:
+                logger.warning("the connection to the database was lost: %s", _as_failure(error))
+            self._leads, self._reunion_ends = False, float("inf")
+            while connection.closed:
+                self._on_news()
+                await asyncio.sleep(_WATCH_SECONDS)
+                with suppress(psycopg.Error):
+                    connection = await self._open_watch()
+            self._reunion_ends = time.monotonic() + _REUNION_SECONDS
