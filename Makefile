@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-postgres test-install check interop demo demo-federation demo-council bench bench-memory chaos lock docs
+.PHONY: run test test-postgres test-console test-install check interop demo demo-federation demo-council
+.PHONY: bench bench-memory chaos lock docs
 
 run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
 	@$(BIN)/mapnode serve $(ARGS)
@@ -11,6 +12,10 @@ test: .venv/.dev
 
 test-postgres: .venv/.dev  ## On the server in MAPNODE_TEST_DATABASE, or on one that micromamba installs.
 	$(BIN)/python -m tests.support.database $(BIN)/pytest -q -n 3 $(ARGS)
+
+test-console: .venv/.browser  ## Needs chromium on PATH; as root on Debian, installs it.
+	@command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null
+	$(BIN)/pytest -q tests/console $(ARGS)
 
 test-install: .venv/.dev  ## Installs what is committed.
 	$(BIN)/python -m tests.installing
@@ -49,6 +54,8 @@ lock:  ## Needs uv.
 	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate pyproject.toml -o requirements/runtime.txt
 	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate pyproject.toml --extra dev \
 		-c requirements/runtime.txt -o requirements/dev.txt
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate --group browser \
+		-c requirements/dev.txt -o requirements/browser.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -60,6 +67,10 @@ $(BIN)/pip:
 
 .venv/.dev: requirements/dev.txt .venv/.runtime
 	@$(BIN)/pip install -q --disable-pip-version-check --no-deps -r requirements/dev.txt
+	@touch $@
+
+.venv/.browser: requirements/browser.txt .venv/.dev
+	@$(BIN)/pip install -q --disable-pip-version-check --no-deps -r requirements/browser.txt
 	@touch $@
 
 %/node_modules/.installed: %/package-lock.json

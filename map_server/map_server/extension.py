@@ -68,7 +68,7 @@ class Translation(NamedTuple):
 
 Handler: TypeAlias = Callable[[Call, P], R | Awaitable[R]]
 Translator: TypeAlias = Callable[[Call, dict[str, Raw]], Translation]
-Page: TypeAlias = Callable[["Node", "Request"], "Response"]
+Page: TypeAlias = Callable[["Node", "Request"], "Response | Awaitable[Response]"]
 
 
 async def settled(outcome: R | Awaitable[R]) -> R:
@@ -130,7 +130,7 @@ class Extension:
         return mount
 
     def serves(self, path: str) -> Callable[[Page], Page]:
-        """Serve an HTTP path, or with `/folder/*` all paths in a folder."""
+        """Serve an HTTP path, or with `/folder/*` all paths in a folder. The function may be async."""
 
         def mount(page: Page) -> Page:
             self.pages[path] = page

@@ -93,6 +93,7 @@ class Settings(Struct, kw_only=True):
     ] = None
     allow_origins: Annotated[list[str], doc("Origins of web pages that may connect")] = []
     log_level: Annotated[Literal["debug", "info", "warning", "error"], doc("How much the node logs")] = "info"
+    log_format: Annotated[Literal["text", "json"], doc("Lines for people, or one JSON object a line")] = "text"
     limits: Limits = field(default_factory=Limits)
     connections: Connections = field(default_factory=Connections)
     delivery: Delivery = field(default_factory=Delivery)

@@ -10,12 +10,14 @@ import logging
 from collections import deque
 from collections.abc import Awaitable
 from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET, DecodeError, Struct, UnsetType, ValidationError, json
 from websockets.exceptions import PayloadTooBig
 from websockets.frames import CloseCode
 from websockets.http11 import Request as HttpRequest
+from websockets.http11 import Response
 
 from map_schemas.errors import AuthRequired, InternalError, InvalidRequest, MapError
 from map_server.caller import Caller
@@ -73,7 +75,16 @@ class Connection(Socket):
         self.set_deadline("no map/connect came in time")
 
     def on_request(self, request: HttpRequest) -> None:
-        self.respond(http.answer(self.node, self, request))
+        answer = http.answer(self.node, self, request)
+        if isinstance(answer, Response):
+            self.respond(answer)
+        else:
+            self.node.spawn(self._respond_later(answer))
+
+    async def _respond_later(self, page: Awaitable[Response]) -> None:
+        made = await page
+        if not (self.lost or self.transport.is_closing() or self.websocket.eof_sent):
+            self.respond(made)
 
     def set_deadline(self, reason: str) -> None:
         self.cancel_deadline()
@@ -164,6 +175,7 @@ class Connection(Socket):
         call = self.call
         try:
             route = self.node.routes[request.method]
+            route.calls += 1
             if route.needs not in call.caller.capabilities and not self._admit(route, data, batch):
                 return
             if self.login.rate_limit is not None and route.counted:
@@ -184,7 +196,7 @@ class Connection(Socket):
             result.add_done_callback(partial(self._settle, request.id, batch))
         else:
             self.hold()
-            self.node.spawn(self._await(result, request.id, batch, route.exclusive))
+            self.node.spawn(self._await(result, request.id, batch, route))
 
     def _admit(self, route: Route, data: bytes, batch: Batch | None) -> bool:
         """Raise why the caller may not call this; or, for a token given over HTTP, open a session and ask again."""
@@ -205,10 +217,11 @@ class Connection(Socket):
         self.release()
 
     async def _await(
-        self, pending: Awaitable[Any], request_id: RequestId | UnsetType, batch: Batch | None, exclusive: bool
+        self, pending: Awaitable[Any], request_id: RequestId | UnsetType, batch: Batch | None, route: Route
     ) -> None:
         self._running += 1
-        holding = exclusive or self._running >= _MAX_RUNNING
+        began = perf_counter()
+        holding = route.exclusive or self._running >= _MAX_RUNNING
         if not holding:
             self.node.store.loop.call_soon(self.release)  # By then the handler has begun.
         try:
@@ -217,6 +230,8 @@ class Connection(Socket):
             self._fail(request_id, batch, error)
         finally:
             self._running -= 1
+            for listener in self.node.routes.wait_listeners:
+                listener(route.method.name, perf_counter() - began)
             if holding:
                 self.release()
 
@@ -238,6 +253,7 @@ class Connection(Socket):
         if not isinstance(error, MapError):
             logger.error("a handler failed", exc_info=error)
             error = InternalError("the node failed to serve this request; its log has the cause")
+        self.node.routes.refusals[error.code] += 1
         if request_id is UNSET:
             logger.debug("a notification was refused with error %d", error.code)
             if batch is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ class Route:
     """Attributes:
     counted: It counts against a token's rate limit.
     translate: Turns another spelling's params into a route and the params for it.
+        calls: How often it has been asked for.
     """
 
     method: Method[Any, Any]
@@ -32,6 +34,7 @@ class Route:
     exclusive: bool
     counted: bool
     translate: Callable[[Call, Raw], tuple[Route, Raw]] | None = None
+    calls: int = 0
 
     def recover(self, params: Raw, error: ValidationError) -> Any:
         """Params that did not decode: `null` means none, and anything else is refused by name."""
@@ -50,7 +53,14 @@ def _refusal(name: str, params: Raw, error: ValidationError) -> MapError:
 
 
 class Routes(dict[str, Route]):
+    """Attributes:
+    refusals: How many requests have failed, by error code.
+    wait_listeners: Told the method and the seconds of each request whose handler ran as a task.
+    """
+
     def __init__(self, extensions: Iterable[Extension]) -> None:
+        self.refusals: Counter[int] = Counter()
+        self.wait_listeners: list[Callable[[str, float], None]] = []
         extensions = list(extensions)
         for extension in extensions:
             for method, handler, exclusive, counted in extension.handlers:

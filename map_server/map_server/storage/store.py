@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from time import perf_counter
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from map_schemas.errors import Exhausted
@@ -73,6 +74,7 @@ class Store:
         lost_track: Set if the node must be started again, to load its caches afresh.
         backlogged: Senders should wait for `when_drained`.
         watched: Someone is waiting for events, so entries are not left to linger.
+        commit_listeners: Told how many seconds each commit took.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -84,6 +86,7 @@ class Store:
         self.lost_track = asyncio.Event()
         self.backlogged = False
         self.watched = False
+        self.commit_listeners: list[Callable[[float], None]] = []
         self._backlog_bytes = 0
         self._behind: list[Entry] = []
         self._lanes: list[Lane[Any, Any]] = []
@@ -206,6 +209,7 @@ class Store:
         if not work and not behind:
             return True
         self._committing_behind = bool(behind)
+        began = perf_counter()
         try:
             outcomes, news = await self.engine.write(partial(_run_all, behind, work, self.head))
         except Exception as failure:
@@ -218,6 +222,7 @@ class Store:
             return False
         finally:
             self._committing_behind = False
+        _tell(self.commit_listeners, perf_counter() - began)
         if take_behind and self.failure is not None:
             logger.warning("the database can be written again")
             self.failure = None

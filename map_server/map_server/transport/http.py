@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Awaitable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qs, urlsplit
@@ -57,7 +58,7 @@ def origin_of(url: str) -> str:
     return f"{scheme}://{parts.netloc.removesuffix(':443' if secure else ':80')}"
 
 
-def answer(node: Node, connection: Connection, request: Request) -> Response:
+def answer(node: Node, connection: Connection, request: Request) -> Response | Awaitable[Response]:
     path = request.path.partition("?")[0]
     if header(request, "Upgrade") is not None and path in WEBSOCKET_PATHS:
         return _upgrade(node, connection, request)
@@ -67,10 +68,26 @@ def answer(node: Node, connection: Connection, request: Request) -> Response:
     if request.method != "GET":
         return text_response(405, "Only GET is served here.")
     try:
-        return page(node, request)
+        made = page(node, request)
     except Exception:
-        logger.exception("the page %s failed", path)
-        return text_response(500, "The node failed to make this page; its log has the cause.")
+        return _failed(path)
+    return made if isinstance(made, Response) else _when_made(made, path)
+
+
+async def _when_made(page: Awaitable[Response], path: str) -> Response:
+    try:
+        return await page
+    except Exception:
+        return _failed(path)
+
+
+def _failed(path: str) -> Response:
+    logger.exception("the page %s failed", path)
+    return text_response(500, "The node failed to make this page; its log has the cause.")
+
+
+def unauthorized(why: object) -> Response:
+    return response(401, f"{why}\n".encode(), "text/plain; charset=utf-8", WWW_Authenticate="Bearer")
 
 
 def _upgrade(node: Node, connection: Connection, request: Request) -> Response:
@@ -87,7 +104,7 @@ def _upgrade(node: Node, connection: Connection, request: Request) -> Response:
         try:
             node.presence.authenticate(connection, node.tokens.verify(secret))
         except AuthError as refusal:
-            return response(401, f"{refusal}\n".encode(), "text/plain; charset=utf-8", WWW_Authenticate="Bearer")
+            return unauthorized(refusal)
         connection.cancel_deadline()
     if challenge := header(request, CHALLENGE_HEADER):
         accepted.headers[PROOF_HEADER] = proof(node.listener.secret, challenge)
