@@ -26,7 +26,7 @@ check: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-interop: .venv/.runtime tests/interop/node_modules/.installed
+interop: .venv/.runtime tests/interop/node_modules/.installed tests/interop/apps/node_modules/.installed
 	$(BIN)/python -m tests.interop.run $(ARGS)
 
 demo: .venv/.runtime

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from map_schemas.agents import ENDED_STATES
 from map_schemas.base import PROTOCOL_VERSION
-from map_schemas.capabilities import ADMINISTER
+from map_schemas.capabilities import ADMINISTER, RECEIVE
 from map_schemas.delivery import ENDED_NOTIFICATION, Ended
 from map_schemas.errors import Exhausted, PermissionDenied
 from map_schemas.sessions import CLOSE_CREDENTIAL_ENDED, CLOSE_SUPERSEDED, ConnectParams
@@ -194,6 +194,9 @@ class Presence:
         token = connection.login.token
         assert token is not None
         connection.call.caller.capabilities = self._node.grants.of(session.role, token.capabilities, session.overrides)
+        connection.barred = (session.overrides or {}).get(RECEIVE.name) is False
+        for courier in connection.couriers.values():
+            courier.review()
 
     def _bind(self, connection: Connection, session: SessionRecord) -> None:
         node, participant = self._node, session.participant

@@ -95,7 +95,8 @@ def parse_address(written: bytes, *, system: str | None = None) -> Address:
         return parse_address(bytes(to.target), system=to.gateway)
     if isinstance(to.system, str):
         system, to.system = to.system, False
-    to.agent = to.agent or to.agent_id
+    if to.agent_id and not to.agent:
+        to.agent, to.scope = to.agent_id, None  # agent-inbox adds the scope in which it knows the agent.
     forms: list[Form] = [form for form in get_args(Form) if getattr(to, form)]
     if not forms:
         raise InvalidParams(f"`to` must be an agent's id, or an object with one of: {', '.join(get_args(Form))}")

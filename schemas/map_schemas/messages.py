@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
-from map_schemas.base import Id, JsonObject, Millis, Wire
+from map_schemas.base import Id, Millis, Wire
 from map_schemas.capabilities import SEND, STEER
 from map_schemas.method import Method
 
@@ -36,7 +36,7 @@ class MessageMeta(Wire, gc=False):
     correlation_id: str | None = None
     expects_response: bool | None = None
     is_result: bool | None = None
-    mail: JsonObject | None = None
+    mail: Any = None  # Whatever is wrong with it, the message is delivered.
     extras: MetaExtras | None = field(name="_meta", default=None)
 
 

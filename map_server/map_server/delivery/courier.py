@@ -62,7 +62,8 @@ class Courier:
 
     @property
     def _room(self) -> int:
-        return 0 if self.paused or self.connection.congested else self.window - len(self.in_flight)
+        connection = self.connection
+        return 0 if self.paused or connection.congested or connection.barred else self.window - len(self.in_flight)
 
     def review(self) -> None:
         """Something that decides whether messages can flow has changed."""
@@ -88,7 +89,7 @@ class Courier:
     def offer(self, seq: int, entry: MessageEntry) -> None:
         """A row for this recipient has been committed."""
         steers = entry.steered is not None and self.recipient in entry.steered and not self.connection.congested
-        if steers or self.recipient in self._office.open:
+        if (steers and not self.connection.barred) or self.recipient in self._office.open:
             self._send(seq, entry)
         elif self._arrivals is not None and len(self._arrivals) < _PAGE_ROWS and len(entry.body) < 16_384:
             self._arrivals.append((seq, entry))

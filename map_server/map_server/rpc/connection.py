@@ -45,6 +45,7 @@ class Connection(Socket):
     """Attributes:
     call: What handlers are given. Its caller is anonymous until a session is open.
     confirms: The client confirms messages itself. For any other, a pong is the receipt.
+    barred: An operator has switched its `canReceive` off, so its messages wait.
     shared: It has several agents, so each message says which it is for.
     """
 
@@ -55,6 +56,7 @@ class Connection(Socket):
         self.login = login
         self.call = Call(node, Caller.anonymous(), self)
         self.confirms = False
+        self.barred = False
         self.shared = False
         self.last_message: object = None
         self.couriers: dict[str, Courier] = {}
