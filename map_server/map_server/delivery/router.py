@@ -44,7 +44,7 @@ _parse_cached = lru_cache(maxsize=32_768)(parse_address)
 
 class Router:
     """Attributes:
-    hooks: Asked about each send that has `meta`. One may give an effect, which then commits with the message.
+    hooks: Asked about each send that has `meta` or goes to a scope. One may give an effect, which commits with it.
     """
 
     def __init__(
@@ -74,6 +74,7 @@ class Router:
         meta = _NO_META if params.meta is UNSET else read_meta(params.meta)
         if address.system is not None or address.form == "federation":
             return self.peers.send(caller, sender, address, params, meta)
+<<<<<<< ours
         try:
             return self._send_here(caller, self.route(caller, sender, to, address, params, meta), address, meta)
         except MapError as refusal:
@@ -86,6 +87,13 @@ class Router:
         self, caller: Caller, entry: MessageEntry, address: Address, meta: MessageMeta
     ) -> SendResult | Awaitable[SendResult]:
         effects = () if meta is _NO_META or not self.hooks else self._effects(caller, entry, meta)
+=======
+        entry = self.route(caller, sender, to, address, params, meta)
+
+        effects = (
+            () if (meta is _NO_META and entry.scope is None) or not self.hooks else self._effects(caller, entry, meta)
+        )
+>>>>>>> theirs
         waiting = None
         if (
             meta.delivery in _UNSTORED
