@@ -10,7 +10,7 @@ run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
 test: .venv/.dev
 	$(BIN)/pytest -q -n 3 $(ARGS)
 
-test-postgres: .venv/.dev  ## On the server in MAPNODE_TEST_DATABASE, or on one that micromamba installs.
+test-postgres: .venv/.dev tests/interop/node_modules/.installed  ## On the server in MAPNODE_TEST_DATABASE, or on one that micromamba installs.
 	$(BIN)/python -m tests.support.database $(BIN)/pytest -q -n 3 $(ARGS)
 
 test-console: .venv/.browser  ## Needs chromium on PATH; as root on Debian, installs it.
@@ -45,7 +45,9 @@ bench: .venv/.runtime benchmarks/loadgen/node_modules/.installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 chaos: .venv/.dev
-	$(BIN)/python -m tests.chaos.delivery $(ARGS)
+	$(BIN)/python -m tests.chaos.delivery
+	$(BIN)/python -m tests.chaos.federation
+	$(BIN)/python -m tests.chaos.delivery --postgres
 
 docs: .venv/.runtime  ## Write the reference pages from the declarations.
 	$(BIN)/python docs/generate.py

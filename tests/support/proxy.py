@@ -2,18 +2,21 @@
 
 import asyncio
 from contextlib import suppress
+from itertools import count
 
 
 class Proxy:
-    """`async with Proxy(port) as proxy`, then connect to `proxy.url`.
+    """`async with Proxy(port) as proxy`, then connect to `proxy.url`. Several ports take connections in turn.
 
     Attributes:
         swallow: Directions ("up" is towards the node) in which bytes vanish, with no close.
         refusing: New connections are closed at once.
     """
 
-    def __init__(self, target_port):
+    def __init__(self, target_port, *more_ports):
         self.target_port = target_port
+        self._more_ports = more_ports
+        self._turns = count()
         self.swallow = set()
         self.refusing = False
         self._writers = set()
@@ -37,13 +40,17 @@ class Proxy:
         for writer in self._writers:
             writer.transport.abort()
 
+    def _next_port(self):
+        ports = (self.target_port, *self._more_ports)
+        return ports[next(self._turns) % len(ports)]
+
     async def _serve(self, client_reader, client_writer):
         self._tasks.add(task := asyncio.current_task())
         writers = {client_writer}
         self._writers |= writers
         with suppress(OSError):
             if not self.refusing:
-                node_reader, node_writer = await asyncio.open_connection("127.0.0.1", self.target_port)
+                node_reader, node_writer = await asyncio.open_connection("127.0.0.1", self._next_port())
                 writers.add(node_writer)
                 self._writers |= writers
                 await asyncio.gather(

@@ -1,0 +1,44 @@
+# PostgreSQL, two nodes and a proxy that ends TLS. See docs/deployment.md.
+name: mapnode
+
+x-node: &node
+  build: ..
+  command: [serve, --behind-proxy]
+  environment:
+    MAPNODE_DATABASE: postgresql://mapnode@postgres/mapnode
+    PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
+    MAPNODE_PUBLIC_URL: wss://${DOMAIN:-localhost}/map
+  depends_on:
+    postgres: { condition: service_healthy }
+  restart: unless-stopped
+
+services:
+  postgres:
+    image: pgvector/pgvector:pg17
+    environment:
+      POSTGRES_USER: mapnode
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, mapnode]
+      interval: 2s
+      retries: 30
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    restart: unless-stopped
+
+  node-1:
+    <<: *node
+    volumes: ["node-1:/data"]
+
+  node-2:
+    <<: *node
+    volumes: ["node-2:/data"]
+
+  proxy:
+    image: caddy:2
+    environment:
+      DOMAIN: ${DOMAIN:-localhost}
+    ports: ["443:443"]
+    volumes: ["./Caddyfile:/etc/caddy/Caddyfile:ro", "proxy:/data"]
+    restart: unless-stopped
+
+volumes: { postgres: {}, node-1: {}, node-2: {}, proxy: {} }
