@@ -1,21 +1,77 @@
-"""The seam for federation. The node routes remote addresses here; a gateway extension implements it."""
+"""The seam for federation, at `node.router.peers`. A gateway extension implements it.
 
-from collections.abc import Awaitable
-from typing import Protocol
+**Calls from a peer's agents.** Declare a method with `federated=True`, and a peer's agent can call it with
+`agent.federation.call(system, METHOD, params)`. The handler gets a `Caller` whose `system` is that peer, whose role is
+`peer`, and whose `name` and only agent is `map://SYSTEM/AGENT`; `call.require_agent()` gives that id. There is no
+connection. The handler must itself keep to the exposure policy: treat what `exposes` denies as not existing, and put
+each local agent id that goes into a result, an error or a posted message through `alias`.
+
+The gateway takes its place in its lifespan, so read `node.router.peers` when it is needed, and do not keep it.
+"""
+
+from collections.abc import Awaitable, Mapping
+from typing import Any, Protocol
 
 from map_schemas.addresses import Address
 from map_schemas.errors import SystemNotFound
 from map_schemas.messages import MessageMeta, SendParams, SendResult
 from map_server.caller import Caller
+from map_server.storage.transaction import Transaction
 
 
 class Peers(Protocol):
+    """`post`, `exposes`, `systems_exposed_to` and `alias` may also be used inside a transaction."""
+
     def send(
         self, caller: Caller, sender: str, address: Address, params: SendParams, meta: MessageMeta
     ) -> SendResult | Awaitable[SendResult]:
         """Take a message whose address names another system. It must be queued before this returns, to keep order."""
 
+    def post(self, tx: Transaction, to: str, payload: object, meta: Mapping[str, Any] | None = None) -> bool:
+        """Queue a message of the node's own, to commit with `tx`. It arrives from `map://THIS_SYSTEM/gateway`.
+
+        `to` is a remote agent, `map://SYSTEM/AGENT`, or a system id, for every agent that that peer exposes to us.
+        Returns False, and raises nothing, if there is no such peer or its queue does not take the message.
+        """
+
+    def exposes(self, system: str, tags: object) -> bool:
+        """Whether a peer may see a shared thing, such as a council, that has these `metadata.tags`.
+
+        The policy's rule for `scopes` decides. `tags` is users' JSON, and may be anything.
+        """
+
+    def systems_exposed_to(self, tags: object) -> list[str]:
+        """The directly linked peers for which `exposes` is true, whether or not their link is up."""
+
+    def alias(self, system: str, agent_id: str) -> str:
+        """What a peer may be told in place of an id: itself if it is exposed, else a lasting handle.
+
+        An id of that peer's own agents comes back as it is. One of a third system's becomes a handle.
+        """
+
+    def is_present(self, remote_id: str) -> bool:
+        """Whether a remote agent that has called a federated method is connected, as its system last reported.
+
+        True from its call on, and within about a second of the truth after that. False while the link is down, as it
+        is for a moment after a restart, so allow a grace period. The same on every node of this system.
+        """
+
 
 class NoPeers:
     def send(self, caller: Caller, sender: str, address: Address, params: SendParams, meta: MessageMeta) -> SendResult:
         raise SystemNotFound(f"no peer system {address.system or 'at all'!r} is configured")
+
+    def post(self, tx: Transaction, to: str, payload: object, meta: Mapping[str, Any] | None = None) -> bool:
+        return False
+
+    def exposes(self, system: str, tags: object) -> bool:
+        return False
+
+    def systems_exposed_to(self, tags: object) -> list[str]:
+        return []
+
+    def alias(self, system: str, agent_id: str) -> str:
+        raise SystemNotFound(f"no peer system {system!r} is configured")
+
+    def is_present(self, remote_id: str) -> bool:
+        return False

@@ -9,6 +9,8 @@ from map_schemas.errors import AddressAmbiguous, InvalidParams
 
 # An agent of another system is written `map://SYSTEM/AGENT`. No local id may start like that.
 REMOTE_PREFIX = "map://"
+# The agent that stands for a system among its peers.
+GATEWAY = "gateway"
 
 Form = Literal[
     "agent",
@@ -75,6 +77,21 @@ def remote_id(system: str, agent: str) -> str:
     return f"{REMOTE_PREFIX}{system}/{agent}"
 
 
+def split_remote_id(name: str) -> tuple[str, str]:
+    """The system and the agent of `map://SYSTEM/AGENT`."""
+    system, _, agent = name.removeprefix(REMOTE_PREFIX).partition("/")
+    return system, agent
+
+
+def write_address(address: Address) -> bytes:
+    """The address as JSON, as it would be written within the system that it is meant for."""
+    form, names = address.form, address.names
+    if form == "federation":
+        return b'{"broadcast":true}'
+    written: dict[str, object] = {form: names if form == "agents" else names[0] if names else True}
+    return json.encode(written | {k: v for k, v in (("within", address.within), ("depth", address.depth)) if v})
+
+
 def parse_address(written: bytes, *, system: str | None = None) -> Address:
     """Read an address from its JSON.
 
@@ -106,6 +123,6 @@ def parse_address(written: bytes, *, system: str | None = None) -> Address:
     value = getattr(to, form)
     names = () if value is True else (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
     if form in ("agent", "participant") and system is None and value.startswith(REMOTE_PREFIX):
-        system, _, name = value.removeprefix(REMOTE_PREFIX).partition("/")
+        system, name = split_remote_id(value)
         form, names = "agent", (name,)
     return Address(form, names, to.within, to.depth, system, tuple(to.systems or ()))

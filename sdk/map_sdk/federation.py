@@ -1,7 +1,77 @@
-"""`client.federation`."""
+"""`client.federation`: other systems, their agents, their events and their federated methods.
 
-from map_sdk.client import Namespace
+Messages need none of this: `send`, `request` and `reply` take `map://SYSTEM/AGENT` and the federated addresses.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+from msgspec import Raw, json
+
+from map_schemas import federation as wire
+from map_schemas.addresses import remote_id
+from map_schemas.agents import Agent, AgentFilter, Graph
+from map_schemas.base import Empty
+from map_schemas.errors import SystemNotFound
+from map_schemas.method import Method
+from map_sdk._channel import encode
+from map_sdk._opening import Opening
+from map_sdk.client import Namespace, _built
+from map_sdk.subscription import Subscription
+
+P = TypeVar("P")
+R = TypeVar("R")
 
 
 class Federation(Namespace):
-    pass
+    async def systems(self) -> list[wire.System]:
+        """The peer systems, and whether each is connected."""
+        return (await self._client.call(wire.LIST_SYSTEMS, Empty())).systems
+
+    async def agents(self, system: str, /, **filter: Any) -> list[Agent]:
+        """The agents that a peer exposes, filtered as in `Client.agents`. Their ids work as addresses."""
+        params = wire.PeerAgentsParams(_built(AgentFilter, filter), system_id=system)
+        return [agent for page in await self._client._pages(wire.PEER_AGENTS, params) for agent in page.agents]
+
+    async def graph(self, system: str, root: str | None = None, depth: int | None = None) -> Graph:
+        """The peer's exposed agents, with edges if it exposes its structure."""
+        return await self._client.call(wire.PEER_GRAPH, wire.PeerGraphParams(root, depth, system_id=system))
+
+    def subscribe(
+        self, system: str, event_types: Sequence[str] = ("*",), *, replay_from: str | int | None = None
+    ) -> Opening[Subscription]:
+        """A peer's exposed events. Each has the type `federation.peer.TYPE`, and the peer's own in `data["event"]`."""
+
+        async def open_subscription() -> Subscription:
+            known = {name: peer.system_id for peer in await self.systems() for name in (peer.name, peer.system_id)}
+            if system not in known:
+                raise SystemNotFound(f"no peer system {system!r} is configured")
+            return await self._client.subscribe(
+                event_types=[wire.PEER_EVENT_PREFIX + event_type for event_type in event_types],
+                from_agents=[remote_id(known[system], "*")],
+                replay_from=replay_from,
+            )
+
+        return Opening(open_subscription)
+
+    @overload
+    async def call(self, system: str, method: Method[P, R], params: P) -> R: ...
+
+    @overload
+    async def call(self, system: str, method: str, params: Any = None) -> Any: ...
+
+    async def call(self, system: str, method: Method[Any, Any] | str, params: Any = None) -> Any:
+        """Call a federated method on a peer, as this agent. It raises what the peer raised.
+
+        Raises:
+            FederationUnavailable: The link is down, or broke before the answer came. Calls are not queued.
+        """
+        name, kind, again = (method, Any, False) if isinstance(method, str) else _about(method)
+        client = self._client
+        asked = wire.RemoteCallParams(system, name, Raw(encode({} if params is None else params)), client._sender)
+        answer = await client._channel.call(wire.CALL_PEER, asked, repeatable=again)
+        return json.decode(answer.result, type=kind)
+
+
+def _about(method: Method[Any, Any]) -> tuple[str, Any, bool]:
+    return method.name, method.result, method.repeatable

@@ -1,8 +1,9 @@
 """Turns an address into the recipients that a sender may reach."""
 
+from collections.abc import Callable
 from itertools import islice
 
-from map_schemas.addresses import Address
+from map_schemas.addresses import GATEWAY, Address
 from map_schemas.agents import ENDED_STATES
 from map_schemas.capabilities import BROADCAST
 from map_schemas.errors import AddressNotFound, AgentNotFound, PermissionDenied, Terminated
@@ -12,11 +13,16 @@ from map_server.directory.directory import Directory
 from map_server.directory.records import AgentRecord, ScopeRecord
 
 NAMED_FORMS = frozenset({"agent", "agents", "participant"})
-_WIDE_FORMS = frozenset({"scope", "role", "broadcast", "participants"})
+WIDE_FORMS = frozenset({"scope", "role", "broadcast", "participants"})
 
 
 class Recipients:
+    """Attributes:
+    exposed: Whether a peer system may see an agent. The gateway sets it.
+    """
+
     def __init__(self, directory: Directory, access: Access) -> None:
+        self.exposed: Callable[[str, str], bool] = lambda system, agent_id: False
         self._directory = directory
         self._access = access
         # Agents that anyone may message, unless the sender's own rules say otherwise.
@@ -25,7 +31,7 @@ class Recipients:
 
     def _classify(self, before: AgentRecord | None, agent: AgentRecord) -> None:
         guarded = agent.id in self._access.veiled or agent.id in self._access.ruled
-        plain = not (guarded or agent.removed or agent.state in ENDED_STATES)
+        plain = not (guarded or agent.removed or agent.state in ENDED_STATES or agent.id == GATEWAY)
         (self._plain.add if plain else self._plain.discard)(agent.id)
 
     def by_name(self, caller: Caller, sender: str, address: Address) -> list[str]:
@@ -36,7 +42,7 @@ class Recipients:
 
     def in_group(self, caller: Caller, sender: str, address: Address) -> tuple[list[str], ScopeRecord | None]:
         """The group without the sender and those it cannot reach, and the scope that the address goes through."""
-        if address.form in _WIDE_FORMS:
+        if address.form in WIDE_FORMS:
             caller.require(BROADCAST, f"sending to a `{address.form}` address")
         scope_id = address.names[0] if address.form == "scope" else address.within if address.form == "role" else None
         scope = None if scope_id is None else self._scope(caller, sender, scope_id, address)
@@ -47,6 +53,8 @@ class Recipients:
         group = self._group(sender, address)
         if sender in group:
             group.remove(sender)
+        if caller.system is not None:
+            group = [name for name in group if self.exposed(caller.system, name)]
         if not self._plain.issuperset(group) or self._is_ruled(caller, sender):
             group = [name for name in group if self._may_reach(caller, sender, name)]
         return group
@@ -69,6 +77,8 @@ class Recipients:
             if address.form == "participant":
                 raise AddressNotFound(f"there is no participant {name!r}", participantId=name)
             raise AgentNotFound(f"there is no agent {name!r}", agentId=name)
+        if recipient == GATEWAY:
+            raise PermissionDenied('the gateway has no mailbox; send through it with {"system": PEER, "agent": ID}')
         if agent and agent.state in ENDED_STATES:
             raise Terminated(f"agent {recipient!r} has {agent.state}", agentId=recipient)
         if refusal := self._access.refusal_to_message(caller, sender, recipient):
@@ -77,7 +87,7 @@ class Recipients:
 
     def _may_reach(self, caller: Caller, sender: str, name: str) -> bool:
         agent = self._directory.agents.get(name)
-        if agent and agent.state in ENDED_STATES:
+        if name == GATEWAY or (agent and agent.state in ENDED_STATES):
             return False
         return self._access.sees_agent(caller, name) and not self._access.refusal_to_message(caller, sender, name)
 
