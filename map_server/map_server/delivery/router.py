@@ -74,7 +74,6 @@ class Router:
         meta = _NO_META if params.meta is UNSET else read_meta(params.meta)
         if address.system is not None or address.form == "federation":
             return self.peers.send(caller, sender, address, params, meta)
-<<<<<<< ours
         try:
             return self._send_here(caller, self.route(caller, sender, to, address, params, meta), address, meta)
         except MapError as refusal:
@@ -86,14 +85,7 @@ class Router:
     def _send_here(
         self, caller: Caller, entry: MessageEntry, address: Address, meta: MessageMeta
     ) -> SendResult | Awaitable[SendResult]:
-        effects = () if meta is _NO_META or not self.hooks else self._effects(caller, entry, meta)
-=======
-        entry = self.route(caller, sender, to, address, params, meta)
-
-        effects = (
-            () if (meta is _NO_META and entry.scope is None) or not self.hooks else self._effects(caller, entry, meta)
-        )
->>>>>>> theirs
+        effects = () if meta is _NO_META and entry.scope is None else self._effects(caller, entry, meta)
         waiting = None
         if (
             meta.delivery in _UNSTORED
@@ -188,8 +180,8 @@ class Router:
                 steered[recipient] = takes[0]
         return steered or None
 
-    def _effects(self, caller: Caller, entry: MessageEntry, meta: MessageMeta) -> tuple[Effect, ...]:
-        return tuple(effect for hook in self.hooks if (effect := hook(caller, entry, meta)))
+    def _effects(self, caller: Caller, entry: MessageEntry, meta: MessageMeta) -> list[Effect]:
+        return [effect for hook in self.hooks if (effect := hook(caller, entry, meta))]
 
 
 def read_meta(written: Raw) -> MessageMeta:
