@@ -33,7 +33,7 @@ def create(
     for invitee in params.initial_participants or ():
         role = invitee.role or "worker"
         permissions = conversations.permissions_of(role, params.join_policy or "open", invitee.permissions)
-        conversations.add_participant(tx, conversation_id, invitee.id, role, permissions)
+        conversations.add_participant(tx, conversation_id, invitee.id, role, permissions, founding=True)
     turn = None
     if first := params.initial_turn:
         opening = wire.TurnParams(conversation_id, first.content_type, first.content, visibility=first.visibility)

@@ -25,6 +25,7 @@ from map_server.ids import PARTICIPANT_PREFIX, new_id
 from map_server.storage.transaction import Transaction
 
 LEADING_ROLES = ("initiator", "moderator")
+_LONGEST_NAME = 128  # All participants go in one reply.
 
 
 def create(
@@ -79,8 +80,12 @@ def add_participant(
     *,
     invited_by: str | None = None,
     message: str | None = None,
+    founding: bool = False,
 ) -> Participant:
     """Add an agent, a client or a peer's agent (`map://SYSTEM/AGENT`). Adding one who is there changes nothing.
+
+    Args:
+        founding: It is one of the first participants, who need not each be told of all the others.
 
     Raises:
         ConversationClosed: It is no longer active.
@@ -93,11 +98,12 @@ def add_participant(
     if name == "system" or name.startswith(PARTICIPANT_PREFIX):
         participant.type, participant.agent_info = "system" if name == "system" else "user", None
     elif agent := load_agent(tx, name):
-        participant.agent_info = AgentInfo(name, agent.profile.name, agent.profile.role)
+        participant.agent_info = AgentInfo(name, (agent.profile.name or "")[:_LONGEST_NAME] or None, agent.profile.role)
     records.save_member(tx, conversation_id, Member(participant, tx.next_seq, invited=invited_by is not None))
     record.conversation.participant_count += 1
     records.save(tx, record)
-    _announce(tx, record, "mail.participant.joined", name, participant=participant, invitedBy=invited_by)
+    told = [record.conversation.created_by] if founding else None
+    _announce(tx, record, "mail.participant.joined", name, told, participant=participant, invitedBy=invited_by)
     if message is not None:
         data = {"conversationId": conversation_id, "participantId": name, "invitedBy": invited_by, "message": message}
         tx.emit("mail.participant.invited", data, source=invited_by, audience=[name, invited_by or name])
@@ -135,11 +141,18 @@ def reopen(tx: Transaction, conversation_id: str, reopened_by: str, reason: str 
     return record.conversation
 
 
-def _announce(tx: Transaction, record: ConversationRecord, event_type: str, about: str, **fields: object) -> None:
+def _announce(
+    tx: Transaction,
+    record: ConversationRecord,
+    event_type: str,
+    about: str,
+    told: list[str] | None = None,
+    **fields: object,
+) -> None:
     """Anyone may learn of an open conversation and who is in it; only its participants may of any other."""
     data = {"conversationId": record.id} | {name: value for name, value in fields.items() if value is not None}
     if record.conversation.join_policy == "open":
         tx.emit(event_type, data, source=about, agents=list(dict.fromkeys([about, record.conversation.created_by])))
     else:
-        present = tx.column("SELECT id FROM mail_members WHERE conversation = ? AND present = 1", record.id)
-        tx.emit(event_type, data, source=about, audience=list(dict.fromkeys([about, *present])))
+        told = told or tx.column("SELECT id FROM mail_members WHERE conversation = ? AND present = 1", record.id)
+        tx.emit(event_type, data, source=about, audience=list(dict.fromkeys([about, *told])))
