@@ -140,6 +140,9 @@ async def test_joining_gives_history_to_the_creators_principal_only(node, talk):
     await stranger.mail.join(chat)
     await ada.mail.say(chat, "three")
     assert texts(await stranger.mail.turns(chat)) == ["three"]
+    delegated = (await ada.spawn("child", credential_minutes=5)).env["MAP_TOKEN"]
+    child = await node.join("child", token=delegated)
+    assert (await child.mail.join(chat)).permissions.history_access == "from-join"
     await node.join("friend")
     assert (await stranger.mail.invite(chat, "friend")).permissions.history_access == "from-join"
 
@@ -195,10 +198,16 @@ async def test_a_message_becomes_a_turn_and_arrives_even_if_it_cannot(node, talk
     await eve.mail.send(chat, "bob", {"n": 2})
     await eve.mail.send("nowhere", "bob", {"n": 3})
     await eve.send("bob", {"n": 4}, meta={"mail": {"conversationId": 7}})
-    assert [(await bob.receive(5)).payload["n"] for _ in range(4)] == [1, 2, 3, 4]
+    await eve.send("bob", {"n": 5}, meta={"mail": chat})
+    assert [(await bob.receive(5)).payload["n"] for _ in range(5)] == [1, 2, 3, 4, 5]
     [turn] = await bob.mail.turns(chat)
     assert (turn.content, turn.content_type, turn.source.message_id) == ({"n": 1}, "data", sent.message_id)
-    assert [e.data["code"] for e in await eve.replay(event_types=["mail.turn.refused"])] == [10002, 10000, -32602]
+    assert [e.data["code"] for e in await eve.replay(event_types=["mail.turn.refused"])] == [
+        10002,
+        10000,
+        -32602,
+        -32602,
+    ]
 
 
 async def test_pages_are_cut_by_bytes(node, talk):

@@ -1,4 +1,4 @@
-from tests.support.wire import refused
+from tests.support.wire import refused, until
 
 METHOD = "map/permissions/update"
 
@@ -58,3 +58,13 @@ async def test_the_extensions_are_advertised_before_authentication_and_discovera
         assert {"uri": f"urn:map:ext:{name}:1"} in hello["capabilities"]["extensions"]
     described = {method["name"] for method in (await (await node.wire()).call("rpc.discover"))["methods"]}
     assert {METHOD, "mail/turn", "map/tasks/list", "trajectory/content.response"} <= described
+
+
+async def test_messages_wait_while_the_right_to_receive_is_off(node):
+    system, ada = await node.wire(node.admin_token, "system"), await node.wire_agent("ada")
+    await system.call(METHOD, clientId="ada", permissions={"messaging": {"canReceive": False}})
+    assert (await system.call("map/send", to="ada", payload=1))["queued"] == ["ada"]
+    await ada.settle()
+    assert ada.payloads == []
+    await system.call(METHOD, clientId="ada", permissions={"messaging": {"canReceive": True}})
+    assert await until(lambda: ada.payloads) == [1]

@@ -130,7 +130,7 @@ def _terms_of_joining(
     if former := records.load_member(tx, record.id, visitor.name):  # Leaving must not lift a restriction.
         return former.participant.role, former.participant.permissions
     permissions = conversations.permissions_of(role, "open")
-    if visitor.principal != record.principal and not visitor.operator:
+    if (visitor.principal != record.principal or visitor.delegated) and not visitor.operator:
         if role in conversations.LEADING_ROLES:
             raise wire.MailPermissionDenied(f"the role {role} needs an invitation, or the creator's principal")
         permissions.history_access = "from-join"

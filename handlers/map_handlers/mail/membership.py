@@ -16,6 +16,7 @@ class Visitor(NamedTuple):
     Attributes:
         alias: Another name of its own to try: its connection's id, under which it may have joined before it registered.
         remote: It is a peer's agent, and knows only of the conversations that it is in.
+        delegated: Its credential stands for one agent, not for all of its principal.
     """
 
     name: str
@@ -23,13 +24,14 @@ class Visitor(NamedTuple):
     principal: str
     operator: bool
     remote: bool
+    delegated: bool
 
     @classmethod
     def of(cls, caller: Caller, claimed: str | None) -> "Visitor":
         name = caller.name if claimed in (None, caller.participant) else caller.require_agent(claimed)
         remote = caller.system is not None
         alias = caller.participant if name == caller.name and not remote else name
-        return cls(name, alias, caller.principal, caller.operator, remote)
+        return cls(name, alias, caller.principal, caller.operator, remote, caller.bound_to is not None)
 
 
 def own_member(reader: Reader, conversation_id: str, visitor: Visitor) -> Member | None:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from functools import partial
 
-from msgspec import UNSET, Raw, Struct, ValidationError, convert, json
+from msgspec import UNSET, DecodeError, Raw, Struct, convert, json
 
 from map_handlers.mail import changes
 from map_handlers.mail.membership import Visitor
@@ -46,7 +46,9 @@ async def attach(node: Node) -> AsyncIterator[None]:
 def _intercept(settings: MailSettings, caller: Caller, entry: MessageEntry, meta: MessageMeta) -> Effect | None:
     if meta.mail is None or wire.CAN_JOIN.name not in caller.capabilities:
         return None
-    visitor = Visitor.of(caller, None if entry.sender == caller.name else entry.sender)
+    visitor = Visitor.of(caller, None)
+    if entry.sender != visitor.name:  # The router has checked that the caller may send as this agent.
+        visitor = visitor._replace(name=entry.sender, alias=entry.sender)
     return partial(_record, settings, visitor, entry, meta.mail)
 
 
@@ -57,7 +59,7 @@ def _record(settings: MailSettings, visitor: Visitor, entry: MessageEntry, writt
         content = Raw(b"null") if payload is UNSET else payload
         turn = wire.TurnParams(mail.conversation_id, "data", content, mail.thread_id, mail.in_reply_to, mail.visibility)
         changes.add_turn(tx, settings, visitor, turn, entry.id)
-    except (MapError, ValidationError) as refusal:
+    except (MapError, DecodeError) as refusal:
         data = {"messageId": entry.id, "reason": str(refusal), "code": getattr(refusal, "code", InvalidParams.code)}
         tx.emit("mail.turn.refused", data, source=visitor.name, audience=[visitor.name])
 

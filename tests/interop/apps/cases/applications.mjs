@@ -96,6 +96,7 @@ export default {
     assert.equal(self.role, 'inbox');
     const { message } = await t.reaches((p) => inbox.sendViaMap({ agentId: other.agentId }, p), { to: { other } });
     assert.equal(message.from, self.id);
+    await t.reaches((p) => inbox.sendViaMap({ agentId: other.agentId, scope }, p), { to: { other } });
     await other.send({ agentId: self.id }, 'hello', { priority: 'high' });
     const stored = await t.until(() => storage.getInbox(self.id)[0], 'the message being stored');
     assert.deepEqual([stored.sender_id, stored.content.text, stored.importance], [other.agentId, 'hello', 'high']);
