@@ -12,7 +12,7 @@ from map_server.caller import Caller
 from map_server.directory import agents, scopes
 from map_server.directory.directory import Directory
 from map_server.directory.records import AgentRecord, ScopeRecord
-from map_server.rules import hides, overlay
+from map_server.rules import hides, rules_of
 from map_server.settings import Settings
 
 _WIDEST = Permissions()
@@ -38,8 +38,7 @@ class Access:
         profile = agent.profile
         public = profile.visibility in (None, "public") and not self._hides_agent(agent.id)
         (self.veiled.discard if public else self.veiled.add)(agent.id)
-        role = self._settings.roles.get(profile.role or "")
-        rules = overlay(self._settings.permissions, role.permissions if role else None, profile.permission_overrides)
+        rules = rules_of(self._settings, profile)
         if rules is None or agent.removed:
             self.ruled.pop(agent.id, None)
         else:

@@ -7,10 +7,14 @@ from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from map_schemas.permissions import Include
-from map_server.settings import Listing
+from map_schemas.agents import Profile
+from map_schemas.errors import InvalidParams
+from map_schemas.permissions import Include, Permissions
+from map_server.settings import Listing, Settings
 
 S = TypeVar("S", bound=Struct)
+
+_MAX_GLOBS = 256
 
 
 def overlay(*layers: S | None) -> S | None:
@@ -27,9 +31,20 @@ def overlay(*layers: S | None) -> S | None:
     return merged
 
 
+def rules_of(settings: Settings, profile: Profile) -> Permissions | None:
+    """The defaults, then the role's rules, then the agent's own; None if there are none at all."""
+    role = settings.roles.get(profile.role or "")
+    return overlay(settings.permissions, role.permissions if role else None, profile.permission_overrides)
+
+
 def any_glob(patterns: Iterable[str]) -> Callable[[str], object]:
-    """A test that a name matches one of the patterns."""
-    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
+    """A test that a name matches one of the patterns. Those without a `*` are plain names."""
+    names = set(patterns)
+    globs = [name for name in names if "*" in name]
+    if len(globs) > _MAX_GLOBS:
+        raise InvalidParams(f"a list may have at most {_MAX_GLOBS} patterns with `*`")
+    matches = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
+    return lambda name: name in names or matches(name)
 
 
 def hides(listing: Listing) -> Callable[[str], bool]:

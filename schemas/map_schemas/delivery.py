@@ -14,7 +14,12 @@ DEFAULT_WINDOW = 256
 FAILED_NOTIFICATION = "x-delivery/failed"
 ENDED_NOTIFICATION = "x-delivery/ended"
 
-FailureReason = Literal["expired", "mailbox_full", "recipient_removed", "handler_failed", "refused", "queue_full"]
+FailureReason = Literal[
+    "expired", "mailbox_full", "recipient_removed", "handler_failed", "interrupted", "refused", "queue_full"
+]
+
+
+RejectReason = Literal["handler_failed", "expired", "interrupted"]
 
 
 class AckParams(Wire, gc=False):
@@ -26,7 +31,7 @@ class AckParams(Wire, gc=False):
 class RejectParams(Wire):
     message_id: str
     agent_id: str | None = None
-    reason: Literal["handler_failed", "expired"] = "handler_failed"
+    reason: RejectReason = "handler_failed"
     detail: Text | None = None
 
 

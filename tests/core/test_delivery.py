@@ -4,10 +4,15 @@ import random
 import pytest
 
 from map_sdk import DeliveryFailed, Exhausted, NotResponding
+from map_server import upkeep
 from tests.support.proxy import Proxy
 from tests.support.wire import refused, until
 
 GUARANTEED = {"delivery": "guaranteed"}
+
+
+async def ignore(message):
+    pass
 
 
 async def away(node, agent_id, **params):
@@ -254,3 +259,49 @@ async def test_what_is_owed_outlives_the_log(start_node):
     await until_nothing_waits(node)
     assert receiver.payloads == payloads
     await until(lambda: node.node.store.read(lambda reader: not reader.one("SELECT 1 FROM held")))
+
+
+async def test_a_repeated_acknowledged_send_still_waits_for_its_recipient(node):
+    mute, sender = await node.wire_agent("mute", confirms=True), await node.wire_agent("s")
+    params = {"to": "mute", "meta": {"delivery": "acknowledged", "ttlMs": 1000, "_meta": {"idempotencyKey": "k"}}}
+    await sender.notify("map/send", **params)
+    await until(lambda: mute.messages)
+    await mute.call("map/disconnect")
+    assert (await refused(sender.call("map/send", params))).code == 3002
+
+
+async def test_many_acknowledged_sends_each_way_do_not_hold_up_their_own_confirmations(node):
+    a, b = await node.join("a"), await node.join("b")
+    for agent in (a, b):
+        agent.on_message(ignore)
+    results = await asyncio.gather(
+        *(one.send(other.id, delivery="acknowledged") for one, other in [(a, b), (b, a)] * 300)
+    )
+    assert [result.delivered for result in results] == [["b"], ["a"]] * 300
+
+
+async def test_jobs_do_not_pass_to_a_new_scope_of_the_same_id(node):
+    boss = await node.join("boss", scopes=["crew"])
+    await boss.send({"scope": "crew"}, "secret", pick="one")
+    await boss.delete_scope("crew")
+    stranger = await node.wire_agent(token=await node.token("other"), scopes=["crew"])
+    [letter] = await dead_letters(await node.admin(), 1)
+    await stranger.settle()
+    assert (letter["reason"], stranger.messages) == ("recipient_removed", [])
+
+
+async def test_a_message_that_fails_for_many_is_kept_once(start_node):
+    node = await start_node(retention={"dead_letter_bytes": 300_000})
+    boss = await node.wire_agent("boss")
+    for number in range(20):
+        await boss.call("map/agents/spawn", agentId=f"child-{number}")
+    await boss.call("map/disconnect")
+    admin = await node.admin()
+    await admin.send({"agents": [f"child-{number}" for number in range(20)]}, "x" * 200_000, ttl=0)
+
+    async def all_failed():
+        return (await admin.call("x-admin/status"))["deadLetters"] == 20
+
+    await until(all_failed)
+    await upkeep.apply_retention(node.node)
+    assert await all_failed()

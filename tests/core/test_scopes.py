@@ -72,3 +72,12 @@ async def test_scopes_that_do_not_last(node):
     wire = await node.wire()
     assert [scope["id"] for scope in (await wire.call("map/scopes/list"))["scopes"]] == ["kept"]
     assert (await wire.call("map/agents/get", agentId="a"))["agent"]["scopes"] == ["kept"]
+
+
+async def test_a_strangers_scope_does_not_take_in_agents_that_guard_themselves(node):
+    stranger = await node.wire_agent("stranger", token=await node.token("other"))
+    await node.wire_agent("shy", role="worker", visibility="scope")
+    await node.wire_agent("open", role="worker")
+    await stranger.call("map/scopes/create", scopeId="net", autoJoinRoles=["worker"])
+    await node.wire_agent("picky", role="worker", permissionOverrides={"acceptsFrom": {"agents": "scoped"}})
+    assert await (await node.admin()).members("net") == ["open"]

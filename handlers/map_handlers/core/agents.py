@@ -130,4 +130,6 @@ async def _delegate(call: Call, child_id: str, params: wire.SpawnParams) -> wire
     ]
     token = (await call.store.write(tokens.mint, info, own.info.id, flags)).token
     env = {"MAP_URL": node.settings.public_url or node.listener.url, "MAP_TOKEN": token, "MAP_AGENT_ID": child_id}
+    if node.settings.tls and not node.settings.tls_cert:
+        env["MAP_CA"] = str(node.folder.absolute() / "authority.pem")
     return wire.DelegatedCredentials("bearer", {"token": token}, env)

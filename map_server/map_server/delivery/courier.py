@@ -39,6 +39,8 @@ class _Params(Wire, gc=False):
     confirm: bool = False
     steer: str | None = None
     expires_in_ms: int | None = None
+    seq: int | None = None
+    job: bool = False
 
 
 class Courier:
@@ -128,7 +130,9 @@ class Courier:
         if connection.confirms or connection.shared or entry.steered:
             steer = entry.steered.get(recipient) if entry.steered else None
             lifetime = None if entry.expires_at is None else entry.expires_at - now_ms()
-            self._write(entry, _Params(Raw(entry.body), recipient, connection.confirms, steer, lifetime))
+            self._write(
+                entry, _Params(Raw(entry.body), recipient, connection.confirms, steer, lifetime, seq, bool(entry.pool))
+            )
         else:
             connection.send(PLAIN_NOTIFICATION % entry.body)
         if not connection.confirms:

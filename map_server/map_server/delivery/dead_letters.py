@@ -14,6 +14,8 @@ from map_server.storage.transaction import Reader, Transaction
 
 FAILED_EVENT = "message_failed"
 
+_LETTER_BYTES = 200
+_ONE_LETTER = "dead_letters JOIN dead_messages ON dead_messages.id = message_id WHERE dead_letters.id = ?"
 _CODES = {"mailbox_full": Exhausted.code, "recipient_removed": AgentNotFound.code}
 
 
@@ -25,10 +27,13 @@ def add(
     detail: str | None = None,
     code: int | None = None,
 ) -> None:
-    blob = chunks.encode(entry)
+    if not tx.one("SELECT 1 FROM dead_messages WHERE id = ?", entry.id):
+        blob = chunks.encode(entry)
+        tx.run("INSERT INTO dead_messages VALUES (?, ?, ?)", entry.id, len(blob), blob)
+    written = json.encode(detail)
     tx.run(
-        "INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        *(tx.next_seq, entry.id, recipient, reason, tx.now, len(blob), json.encode(detail), blob),
+        "INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?, ?, ?)",
+        *(tx.next_seq, entry.id, recipient, reason, tx.now, len(written) + _LETTER_BYTES, written),
     )
     code = code or _CODES.get(reason, DeliveryFailed.code)
     data = json.encode(Failure(entry.id, entry.sender, Raw(entry.to), recipient, reason, code, detail))
@@ -50,7 +55,7 @@ def page(reader: Reader, query: DeadLetterQuery) -> DeadLetterList:
         )
         for letter_id in ids:
             [(recipient, reason, failed_at, detail, blob)] = reader.all(
-                "SELECT recipient, reason, failed_at, detail, entry FROM dead_letters WHERE id = ?", letter_id
+                f"SELECT recipient, reason, failed_at, detail, entry FROM {_ONE_LETTER}", letter_id
             )
             body = Raw(chunks.decode_message(blob).body)
             yield DeadLetter(str(letter_id), recipient, reason, failed_at, body, json.decode(detail))
@@ -61,9 +66,10 @@ def page(reader: Reader, query: DeadLetterQuery) -> DeadLetterList:
 
 def take(tx: Transaction, letter_id: str) -> tuple[str, MessageEntry]:
     """Remove a dead letter; gives its recipient and its message."""
-    row = tx.one("DELETE FROM dead_letters WHERE id = ? RETURNING recipient, entry", _number(letter_id, "id"))
+    row = tx.one(f"SELECT recipient, entry FROM {_ONE_LETTER}", _number(letter_id, "id"))
     if row is None:
         raise NotFound(f"there is no dead letter {letter_id!r}")
+    drop(tx, [int(letter_id)])
     return row[0], chunks.decode_message(row[1])
 
 
@@ -75,18 +81,30 @@ def reasons(reader: Reader, message_id: str) -> dict[str, str]:
 
 def overdue(reader: Reader, retention: Retention, now: int) -> list[int]:
     """The oldest letters that retention no longer allows."""
-    excess = (reader.value("SELECT sum(size) FROM dead_letters") or 0) - retention.dead_letter_bytes
+    sizes = [reader.value(f"SELECT sum(size) FROM {table}") or 0 for table in ("dead_letters", "dead_messages")]
+    excess, oldest = sum(sizes) - retention.dead_letter_bytes, now - retention.dead_letter_seconds * 1000
+    if excess <= 0 and (reader.value("SELECT failed_at FROM dead_letters ORDER BY id LIMIT 1") or now) >= oldest:
+        return []
     found = []
-    for letter_id, failed_at, size in reader.all("SELECT id, failed_at, size FROM dead_letters ORDER BY id LIMIT 8192"):
-        if excess <= 0 and failed_at >= now - retention.dead_letter_seconds * 1000:
+    for letter_id, failed_at, frees in reader.all(
+        "SELECT letter.id, failed_at, letter.size + CASE WHEN letter.id ="
+        " (SELECT max(id) FROM dead_letters WHERE message_id = letter.message_id) THEN message.size ELSE 0 END"
+        " FROM dead_letters AS letter JOIN dead_messages AS message ON message.id = message_id ORDER BY 1 LIMIT 4096"
+    ):
+        if excess <= 0 and failed_at >= oldest:
             break
         found.append(letter_id)
-        excess -= size
+        excess -= frees
     return found
 
 
 def drop(tx: Transaction, letter_ids: list[int]) -> None:
-    tx.run("DELETE FROM dead_letters WHERE id <= ?", letter_ids[-1])
+    query = "DELETE FROM dead_letters WHERE id IN (VALUES {rows}) RETURNING message_id"
+    tx.bulk(
+        "DELETE FROM dead_messages WHERE id IN (VALUES {rows})"
+        " AND NOT EXISTS (SELECT 1 FROM dead_letters WHERE message_id = dead_messages.id)",
+        tx.bulk(query, [(letter_id,) for letter_id in letter_ids]),
+    )
 
 
 def _number(text: str, field: str) -> int:

@@ -36,6 +36,7 @@ class _Pool(Struct, array_like=True):
     address: Address
     operator: bool
     system: str | None
+    scope_key: str | None
 
 
 class Jobs:
@@ -55,7 +56,9 @@ class Jobs:
         if address.form not in ("role", "scope"):
             raise InvalidParams('`meta._meta.pick: "one"` needs a role or a scope address')
         entry = posting.entry
-        entry.pool = POOL_PREFIX + json.encode(_Pool(entry.sender, address, caller.operator, caller.system)).decode()
+        scope_key = None if entry.scope is None else self._directory.scopes[entry.scope].key
+        pool = _Pool(entry.sender, address, caller.operator, caller.system, scope_key)
+        entry.pool = POOL_PREFIX + json.encode(pool).decode()
         posting.workers, posting.lone = self._available(list(entry.delivered)), True
         entry.delivered, entry.boxed, entry.queued = (), [entry.pool], [entry.pool]
         return posting
@@ -77,6 +80,8 @@ class Jobs:
         self._any = bool(pools)
         for worker in filter(self._is_gone, holders):
             await self._store.write(mailbox.release_jobs, worker)
+        for pool in filter(self._has_lost_its_scope, pools):
+            await self._store.write(mailbox.close, pool)
         offers = {pool: workers for pool in pools if (workers := self._workers_for(pool))}
         loads = await self._store.read(_loads, offers) if offers else {}
         if any(load < _JOBS_PER_WORKER for load in loads.values()):
@@ -88,8 +93,15 @@ class Jobs:
             return agent is not None and agent.state in ENDED_STATES
         return now > max(agent.away_since + self._grace_ms, self._started_at + _RESTART_GRACES * self._grace_ms)
 
+    def _has_lost_its_scope(self, name: str) -> bool:
+        """Another scope may have its id by now, and those are not the members that the job was for."""
+        scope_key = _pool_named(name).scope_key
+        return scope_key is not None and scope_key not in self._directory.scope_of_key
+
     def _workers_for(self, name: str) -> list[str]:
-        pool = json.decode(name.removeprefix(POOL_PREFIX), type=_Pool)
+        if self._has_lost_its_scope(name):
+            return []
+        pool = _pool_named(name)
         sender = Caller(pool.sender, pool.sender, "", "agent", frozenset(), {pool.sender}, pool.operator)
         sender.system = pool.system
         return self._available(self._recipients.reachable(sender, pool.sender, pool.address))
@@ -100,6 +112,10 @@ class Jobs:
         agents = [agent for agent in agents if agent.online and agent.state not in ("suspended", "stopping")]
         turn = next(self._turn) % (len(agents) or 1)
         return [agent.id for agent in sorted(agents[turn:] + agents[:turn], key=lambda agent: agent.state == "busy")]
+
+
+def _pool_named(name: str) -> _Pool:
+    return json.decode(name.removeprefix(POOL_PREFIX), type=_Pool)
 
 
 def _survey(reader: Reader) -> tuple[list[str], list[str]]:

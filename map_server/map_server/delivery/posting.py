@@ -19,32 +19,35 @@ Effect = Callable[[Transaction], None]
 _ROW_OVERHEAD_BYTES = 96
 
 
+class Receipt(Struct, array_like=True, gc=False):
+    """What an idempotency key remembers: the result, and where to look for whether the message was confirmed."""
+
+    result: SendResult
+    seq: int
+    rank: int
+    expires_at: int | None
+    pool: str | None
+
+
 class Posting(Struct, gc=False):
     """A routed message on its way to the commit.
 
     Attributes:
         key_ms: How long to remember `key`.
         workers: For a job, the agents that could take it now; of those with the least to do, the first gets it.
-        announced_late: For a job, its delivery is logged when it is confirmed rather than at once.
+        acknowledged: Its delivery is logged when it is confirmed rather than at once.
         lone: It has one recipient, by name, so a failure for that one fails the send.
-        seq: Its place in the log, once it has one.
+        receipt: Once it is committed, if it has a key or is to be acknowledged. For a repeat, that of the first.
     """
 
     entry: MessageEntry
     key: str | None = None
     key_ms: int = 0
     workers: Sequence[str] = ()
-    announced_late: bool = False
+    acknowledged: bool = False
     lone: bool = False
     effects: Sequence[Effect] = ()
-    seq: int = 0
-
-
-class Receipt(Struct, array_like=True, gc=False):
-    """What an idempotency key remembers."""
-
-    result: SendResult
-    seq: int
+    receipt: Receipt | None = None
 
 
 _decode_receipt = json.Decoder(Receipt).decode
@@ -56,25 +59,28 @@ def rank_of(entry: MessageEntry, recipient: str) -> int:
 
 def post(tx: Transaction, limits: Delivery, postings: list[Posting]) -> list[SendResult | MapError]:
     """Commit messages in bulk. One that is refused does not disturb the others."""
-    first_results = _first_results(tx, postings)
+    first_receipts = _first_receipts(tx, postings)
     boxes = _Boxes(tx, limits, postings)
     outcomes: list[SendResult | MapError] = []
     keys = []
     for posting in postings:
         entry, key = posting.entry, posting.key
-        if key is not None and (entry.sender, key) in first_results:
-            outcomes.append(first_results[entry.sender, key])
+        if key is not None and (entry.sender, key) in first_receipts:
+            posting.receipt = first_receipts[entry.sender, key]
+            outcomes.append(posting.receipt.result)
             continue
         try:
             for effect in posting.effects:
                 effect(tx)
-            result = boxes.put(posting)
+            seq, result = boxes.put(posting)
         except MapError as refusal:
             outcomes.append(refusal)
             continue
+        if key is not None or posting.acknowledged:
+            posting.receipt = receipt = Receipt(result, seq, RANKS[entry.priority], entry.expires_at, entry.pool)
         if key is not None:
-            first_results[entry.sender, key] = result
-            keys.append((entry.sender, key, tx.now + posting.key_ms, json.encode(Receipt(result, posting.seq))))
+            first_receipts[entry.sender, key] = receipt
+            keys.append((entry.sender, key, tx.now + posting.key_ms, json.encode(receipt)))
         outcomes.append(result)
     mailbox.insert(tx, boxes.rows)
     tx.bulk(
@@ -106,10 +112,11 @@ def receipt_of(reader: Reader, sender: str, key: str) -> Receipt | None:
     return None if blob is None else _decode_receipt(blob)
 
 
-def first_result_or(tx: Transaction, refusal: MapError, sender: str, key: str) -> SendResult:
-    if receipt := receipt_of(tx, sender, key):
-        return receipt.result
-    raise refusal
+def first_result_or(tx: Transaction, refusal: MapError, sender: str, key: str, found: list[Receipt]) -> SendResult:
+    if (receipt := receipt_of(tx, sender, key)) is None:
+        raise refusal
+    found.append(receipt)
+    return receipt.result
 
 
 def has_stale_keys(reader: Reader, now: int) -> bool:
@@ -121,13 +128,13 @@ def forget_stale_keys(tx: Transaction) -> None:
     tx.run(f"DELETE FROM sent_keys WHERE (sender, key) IN ({stale})", tx.now)
 
 
-def _first_results(tx: Transaction, postings: list[Posting]) -> dict[tuple[str, str], SendResult]:
+def _first_receipts(tx: Transaction, postings: list[Posting]) -> dict[tuple[str, str], Receipt]:
     rows = tx.bulk(
         "SELECT sender, key, expires_at, receipt FROM sent_keys"
         " WHERE (sender, key) IN (SELECT * FROM (VALUES {rows}) AS wanted)",
         [(posting.entry.sender, posting.key) for posting in postings if posting.key is not None],
     )
-    return {(sender, key): _decode_receipt(blob).result for sender, key, until, blob in rows if until > tx.now}
+    return {(sender, key): _decode_receipt(blob) for sender, key, until, blob in rows if until > tx.now}
 
 
 class _Boxes:
@@ -149,14 +156,14 @@ class _Boxes:
         present += [row for row in unknown if row[0].startswith(POOL_PREFIX)]
         self._totals |= {name: [0, 0] for (name,) in present}
 
-    def put(self, posting: Posting) -> SendResult:
+    def put(self, posting: Posting) -> tuple[int, SendResult]:
         entry, limits = posting.entry, self._limits
         size = len(entry.body)
         if entry.boxed and self._everyone[1] + size > limits.total_bytes:
             raise Exhausted(f"the node already holds its limit of {limits.total_bytes} bytes of waiting messages")
         if entry.pool is not None:
             self._assign(posting)
-        seq = posting.seq = self._tx.next_seq
+        seq = self._tx.next_seq
         self._tx.entries.append(entry)
         failed = []
         share = size // (len(entry.boxed) or 1) + _ROW_OVERHEAD_BYTES
@@ -176,7 +183,7 @@ class _Boxes:
             )
         queued = None if entry.pool in entry.queued else list(entry.queued) or None
         result = SendResult(entry.id, list(entry.delivered), queued, None, entry.steered)
-        return self._without(failed, posting, result) if failed else result
+        return seq, self._without(failed, posting, result) if failed else result
 
     def _assign(self, posting: Posting) -> None:
         """Choose a job's worker, unless there is none or earlier jobs still wait."""
@@ -187,7 +194,7 @@ class _Boxes:
             self._tx.signal(mailbox.JOBS_CHANGED, True)
             return
         entry.boxed = [min(workers, key=lambda name: self._totals[name][0])]
-        entry.delivered, entry.queued = ((), entry.boxed) if posting.announced_late else (entry.boxed, ())
+        entry.delivered, entry.queued = ((), entry.boxed) if posting.acknowledged else (entry.boxed, ())
 
     def _without(self, failed: list[str], posting: Posting, result: SendResult) -> SendResult:
         entry, lost = posting.entry, set(failed)

@@ -22,7 +22,7 @@ from map_server.delivery import posting as postings
 from map_server.delivery.acknowledgements import Acknowledgements
 from map_server.delivery.jobs import Jobs
 from map_server.delivery.post_office import PostOffice
-from map_server.delivery.posting import Effect, Posting
+from map_server.delivery.posting import Effect, Posting, Receipt
 from map_server.delivery.recipients import NAMED_FORMS, Recipients
 from map_server.directory.directory import Directory
 from map_server.log.entries import MessageEntry
@@ -61,7 +61,7 @@ class Router:
         self._store = office.store
         self._limits = limits = office.limits
         self._lane: Lane[Posting, SendResult] = self._store.lane(lambda tx, batch: postings.post(tx, limits, batch))
-        self._acknowledgements = Acknowledgements(self._store)
+        self._acknowledgements = Acknowledgements(office)
         self.next_id: Callable[[], str] = map(f"msg_{secrets.token_hex(8)}%x".__mod__, count(1)).__next__
 
     def send(self, caller: Caller, params: SendParams) -> SendResult | Awaitable[SendResult]:
@@ -80,7 +80,9 @@ class Router:
             if meta.extras is None or meta.extras.idempotency_key is None:
                 raise
             # What was right the first time may be wrong now, and the sender must still learn that it was sent.
-            return self._store.write(postings.first_result_or, refusal, sender, meta.extras.idempotency_key)
+            found: list[Receipt] = []
+            first = self._store.write(postings.first_result_or, refusal, sender, meta.extras.idempotency_key, found)
+            return self._acknowledgements.answer(first, found.pop) if meta.delivery == "acknowledged" else first
 
     def _send_here(
         self, caller: Caller, entry: MessageEntry, address: Address, meta: MessageMeta
@@ -102,7 +104,7 @@ class Router:
         posting = self.prepare(caller, entry, address, meta, waiting)
         posting.effects = effects
         posted = caller.last_posted = self._lane.submit(posting, len(entry.body))
-        return self._acknowledgements.wait(posting, posted) if meta.delivery == "acknowledged" else posted
+        return self._acknowledgements.answer(posted, lambda: posting.receipt) if posting.acknowledged else posted
 
     def route(
         self, caller: Caller, sender: str, to: bytes, address: Address, params: SendParams, meta: MessageMeta
@@ -132,7 +134,7 @@ class Router:
         """Make a routed message ready for `posting.post`. `waiting` is who has not had it by the short cut."""
         posting = Posting(entry, lone=entry.named and len(entry.delivered) == 1)
         entry.boxed = entry.delivered if waiting is None else waiting
-        acknowledged = meta.delivery == "acknowledged"
+        posting.acknowledged = acknowledged = meta.delivery == "acknowledged"
         if acknowledged and entry.expires_at is None:
             entry.expires_at = entry.timestamp + int(self._limits.acknowledged_seconds * 1000)
         if extras := meta.extras:
@@ -141,7 +143,6 @@ class Router:
             if extras.pick == "one":
                 if meta.delivery in _STEERING:
                     raise InvalidParams("`meta._meta.pick` cannot be combined with an injection")
-                posting.announced_late = acknowledged
                 return self._jobs.prepare(caller, posting, address)
         if meta.delivery in _STEERING:
             entry.steered = self._steer(caller, entry, _STEERING[meta.delivery])

@@ -30,7 +30,7 @@ from map_server.delivery import mailbox
 from map_server.directory import scopes
 from map_server.directory.records import AgentRecord, load_agent, load_agents_where, load_session, save_agent
 from map_server.ids import RESERVED_IDS, RESERVED_PREFIXES, new_id
-from map_server.rules import overlay
+from map_server.rules import overlay, rules_of
 from map_server.settings import Settings
 from map_server.storage.transaction import Reader, Transaction
 
@@ -102,7 +102,7 @@ def register(tx: Transaction, settings: Settings, actor: Actor, params: Register
         _emit(tx, "agent.resumed", agent, ownerId=agent.owner)
     if agent.state in ENDED_STATES:
         _enter(tx, agent, "registered")
-    scopes.join_at_registration(tx, actor, agent, params.scopes or [])
+    scopes.join_at_registration(tx, settings, actor, agent, params.scopes or [])
     _save_within_limit(tx, settings, agent)
     if resumed and previous_owner != agent.owner:
         mailbox.wake(tx, [agent_id])
@@ -119,9 +119,7 @@ def update(tx: Transaction, settings: Settings, actor: Actor, params: UpdatePara
         _emit(tx, "agent_environment_changed", agent, environment=profile.environment)
     if params.permission_overrides is not None:
         profile.permission_overrides = overlay(profile.permission_overrides, params.permission_overrides)
-        role = settings.roles.get(profile.role or "")
-        effective = overlay(settings.permissions, role.permissions if role else None, profile.permission_overrides)
-        _emit_permissions(tx, agent, actor, params.permission_overrides, effective)
+        _emit_permissions(tx, agent, actor, params.permission_overrides, rules_of(settings, profile))
     if params.state is not None:
         _move(tx, agent, params.state)
     _save_within_limit(tx, settings, agent)

@@ -16,7 +16,8 @@ from map_server.directory.records import (
     save_scope,
 )
 from map_server.ids import new_id
-from map_server.settings import Limits
+from map_server.rules import rules_of
+from map_server.settings import Limits, Settings
 from map_server.storage.transaction import Reader, Transaction
 
 _DEFAULTS = {
@@ -40,7 +41,9 @@ def require(reader: Reader, scope_id: str) -> ScopeRecord:
     return record
 
 
-def create(tx: Transaction, limits: Limits, actor: Actor, params: CreateParams) -> ScopeRecord:
+def create(
+    tx: Transaction, limits: Limits, actor: Actor, params: CreateParams, settings: Settings | None = None
+) -> ScopeRecord:
     size = len(json.encode(params))
     if size > limits.record_bytes:
         raise QuotaExceeded(f"the scope would take {size} bytes with its metadata; the limit is {limits.record_bytes}")
@@ -52,8 +55,9 @@ def create(tx: Transaction, limits: Limits, actor: Actor, params: CreateParams) 
     for role in dict.fromkeys(params.auto_join_roles or ()):
         tx.run("INSERT INTO scope_roles VALUES (?, ?)", role, record.scope.id)
         for agent in load_agents_where(tx, "role", role):
-            put_in(tx, record, agent)
-            save_agent(tx, agent)
+            if _joins_unasked(record, agent, settings):
+                put_in(tx, record, agent)
+                save_agent(tx, agent)
     return record
 
 
@@ -92,7 +96,9 @@ def join(tx: Transaction, actor: Actor, scope_id: str, agent: AgentRecord) -> Sc
     return record
 
 
-def join_at_registration(tx: Transaction, actor: Actor, agent: AgentRecord, named: list[str]) -> None:
+def join_at_registration(
+    tx: Transaction, settings: Settings, actor: Actor, agent: AgentRecord, named: list[str]
+) -> None:
     for scope_id in named:
         if load_scope(tx, scope_id) is None:
             # Existing applications name a scope and send to it without ever creating it.
@@ -100,7 +106,14 @@ def join_at_registration(tx: Transaction, actor: Actor, agent: AgentRecord, name
         join(tx, actor, scope_id, agent)
     if agent.profile.role:
         for scope_id in tx.column("SELECT scope FROM scope_roles WHERE role = ?", agent.profile.role):
-            put_in(tx, require(tx, scope_id), agent)
+            if _joins_unasked(record := require(tx, scope_id), agent, settings):
+                put_in(tx, record, agent)
+
+
+def _joins_unasked(record: ScopeRecord, agent: AgentRecord, settings: Settings | None) -> bool:
+    """Sharing a scope can open an agent to others, so a stranger's scope does not take in one that guards itself."""
+    rules = rules_of(settings, agent.profile) if settings else agent.profile.permission_overrides
+    return agent.principal == record.principal or (agent.profile.visibility in (None, "public") and rules is None)
 
 
 def put_in(tx: Transaction, record: ScopeRecord, agent: AgentRecord) -> None:

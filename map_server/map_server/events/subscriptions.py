@@ -8,6 +8,7 @@ nothing in memory for it.
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ from map_server.storage.store import Store
 
 if TYPE_CHECKING:
     from map_server.rpc.connection import Connection
+
+logger = logging.getLogger("mapnode.events")
 
 # For a subscriber that acknowledges. The official client drops events past this many unread.
 _UNACKNOWLEDGED = 1000
@@ -59,7 +62,12 @@ class Subscription:
         self._task.cancel()
 
     def offer(self, seq: int, time: int, id_prefix: str, entry: Subject) -> None:
-        for position, event in self.view.events(seq, time, id_prefix, entry):
+        try:
+            events = self.view.events(seq, time, id_prefix, entry)
+        except Exception:
+            logger.exception("a subscription's filter failed")  # The other subscribers must still get this commit.
+            return
+        for position, event in events:
             if self.connection.congested or self._sent >= self._may_send:
                 self.live, self._position = False, position - 1
                 self._task = self._hub.spawn(self._catch_up())

@@ -106,13 +106,14 @@ class View:
             return []
         return [(position, _flatten(event)) for position, event in found] if self._flat else found
 
-    async def read(self, store: Store, after: int) -> tuple[Iterator[tuple[int, Event]], int, int]:
+    async def read(self, store: Store, after: int) -> tuple[list[tuple[int, Event]], int, int]:
         """The next stretch of the log: its events after a position, where it ends, and where the kept log begins."""
         head = store.head
         stretch, oldest = await store.read(_read_stretch, positions.next_seq(after), head)
         subjects = [entry for chunk in stretch for entry in chunk.entries if not isinstance(entry, Signal)]
         await self._directory.recall({name for entry in subjects for name in concerned(entry)})
-        events = (found for chunk in stretch for found in self._events_of(chunk) if found[0] > after)
+        # Judged now, while the recalled agents are known: a slow reader may take long to get through them.
+        events = [found for chunk in stretch for found in self._events_of(chunk) if found[0] > after]
         return events, positions.end_of(stretch[-1].last if stretch else head), oldest
 
     def _events_of(self, chunk: Chunk) -> Iterator[tuple[int, Event]]:

@@ -51,10 +51,11 @@ CREATE INDEX sent_keys_by_expiry ON sent_keys (expires_at);
 
 CREATE TABLE dead_letters (
     id INTEGER PRIMARY KEY, message_id TEXT NOT NULL, recipient TEXT NOT NULL, reason TEXT NOT NULL,
-    failed_at BIGINT NOT NULL, size BIGINT NOT NULL, detail BLOB NOT NULL, entry BLOB NOT NULL
+    failed_at BIGINT NOT NULL, size BIGINT NOT NULL, detail BLOB NOT NULL
 );
-CREATE INDEX dead_letters_by_message ON dead_letters (message_id);
-CREATE INDEX dead_letters_by_age ON dead_letters (failed_at, size);
+CREATE INDEX dead_letters_by_message ON dead_letters (message_id, id);
+-- A message is kept once, however many recipients it failed for.
+CREATE TABLE dead_messages (id TEXT PRIMARY KEY, size BIGINT NOT NULL, entry BLOB NOT NULL);
 """
 
 MIGRATIONS: list[Migration] = [_FIRST]

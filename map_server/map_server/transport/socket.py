@@ -121,11 +121,11 @@ class Socket(asyncio.Protocol):
             # Listed first, so that a sender's reply leaves no later than the message that it sent.
             self.enlist()
             self.serve_inbox()
-            if inbox:
-                self._waiting_bytes += len(data)
-                if self._waiting_bytes > _MAX_WAITING_BYTES and self._reading:
-                    self._reading = False
-                    self.transport.pause_reading()
+        if inbox or self._choked:
+            self._waiting_bytes += len(data)
+            if self._waiting_bytes > _MAX_WAITING_BYTES and self._reading:
+                self._reading = False
+                self.transport.pause_reading()
         if websocket.writes:
             if isinstance(websocket.parser_exc, PayloadTooBig):
                 self.on_too_big(websocket.parser_exc)
