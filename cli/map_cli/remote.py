@@ -92,5 +92,7 @@ async def _run_offline(command: Command, folder: Path, as_json: bool, arguments:
             raise InvalidParams(str(error)) from None
         return await node.call_as_operator(method, checked)
 
+    if not folder.exists():
+        output.note(f"{folder} is a new data folder.")
     async with Node(folder, *read_settings(folder, None, {"host": "127.0.0.1"})).opened() as node:
         await command(Remote(as_json, call), **arguments)

@@ -67,7 +67,7 @@ _decode_incoming = json.Decoder(_Incoming).decode
 
 @cache
 def _reader_for(kind: Any) -> Callable[[Raw], Any]:
-    return json.Decoder(kind).decode
+    return json.Decoder(kind, float_hook=float).decode  # As in JavaScript, 1e999 is infinity rather than an error.
 
 
 class Channel:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -22,12 +24,28 @@ _FIRST_RETRY_SECONDS = 0.05
 _FINISH_SECONDS = 2
 
 _turn: ContextVar[asyncio.Event | None] = ContextVar("map_sdk_turn", default=None)
+_handling: ContextVar[Message | None] = ContextVar("map_sdk_handling", default=None)
 
 
 def let_next_start() -> None:
     """A handler that is about to await an answer gives up its turn: the answer may depend on a later message."""
     if turn := _turn.get():
         turn.set()
+
+
+def in_own_thread(work: Callable[[Any], Any], argument: object) -> asyncio.Future[Any]:
+    """Not in a pool, which handlers that wait for each other would exhaust, and which Ctrl-C has to wait for."""
+    done: Future[Any] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work(argument))
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return asyncio.wrap_future(done)
 
 
 class Handlers:
@@ -44,7 +62,9 @@ class Handlers:
     async def stop(self) -> None:
         """Give running handlers a moment to finish. Those that do not are cancelled, and their messages come again."""
         self._task.cancel()
-        others = [task for task in self._running.values() if task is not asyncio.current_task()]
+        if (own := _handling.get()) in self._running:
+            own.ack()  # A handler that closes the connection is done with its message.
+        others = [task for message, task in self._running.items() if message is not own]
         if others:
             await asyncio.wait(others, timeout=_FINISH_SECONDS)
         for task in others:
@@ -75,6 +95,7 @@ class Handlers:
 
     async def _handle(self, message: Message, turn: asyncio.Event) -> None:
         _turn.set(turn)
+        _handling.set(message)
         for attempt in range(1, self._attempts + 1):
             try:
                 answer = await self._call(message)
@@ -97,7 +118,7 @@ class Handlers:
         from map_sdk.blocking import BlockingMessage, Bridge
 
         bridged = BlockingMessage(message, Bridge(asyncio.get_running_loop()))
-        answer = await asyncio.to_thread(self._handler, bridged)
+        answer = await in_own_thread(self._handler, bridged)
         return await answer if inspect.isawaitable(answer) else answer
 
     async def _answer(self, message: Message, answer: Any) -> None:
@@ -119,6 +140,8 @@ class Handlers:
         if task.cancelled() and not message.interrupted and not self._task.done() and not self._task.cancelling():
             message.reject("its handler was cancelled")
         elif message.interrupted or not task.cancelled():
+            if message.interrupted:
+                self._inbox.reject(message.id, "interrupted", None)
             for done in (message, *(injection for injection in injected if injection not in untaken)):
                 done.ack()
         turn.set()

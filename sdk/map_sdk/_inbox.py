@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from itertools import count
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import UNSET, Struct, json
 
+from map_schemas.addresses import REMOTE_PREFIX
 from map_schemas.base import Wire
 from map_schemas.delivery import (
     ACK,
@@ -22,15 +23,19 @@ from map_schemas.delivery import (
     AckParams,
     Failure,
     RejectParams,
+    RejectReason,
     WindowParams,
 )
 from map_schemas.errors import DeliveryFailed, MapError
 from map_schemas.messages import RANKS, STEERING_RANK, Envelope, MessageMeta, SendResult
+from map_schemas.method import Method
 from map_sdk._channel import Channel
 from map_sdk.message import Message
 
 if TYPE_CHECKING:
     from map_sdk.client import Client
+
+P = TypeVar("P")
 
 # With this many unread, the node is asked to keep further messages in the mailbox.
 _MAX_WAITING = 10_000
@@ -40,13 +45,15 @@ _decode_meta = json.Decoder(MessageMeta | None).decode
 
 
 class Arrival(Wire, gc=False):
-    """The params of `map/message`."""
+    """The params of `map/message`. A dead letter that an operator retries has its old id, but another `seq`."""
 
     message: Envelope
     agent_id: str | None = None
     confirm: bool = False
     steer: str | None = None
     expires_in_ms: int | None = None
+    seq: int | None = None
+    job: bool = False
 
 
 class Question(Struct):
@@ -55,38 +62,49 @@ class Question(Struct):
     answer: asyncio.Future[Message]
     message_id: str | None = None
     recipients: int = 1
+    asked: list[str] | None = None
+    is_job: bool = False
 
     def note_sent(self, sent: SendResult) -> None:
-        self.message_id, self.recipients = sent.message_id, len(sent.delivered or ()) + len(sent.queued or ())
+        self.asked = [*(sent.delivered or ()), *(sent.queued or ())]
+        self.message_id, self.recipients = sent.message_id, len(self.asked)
+
+    def may_come_from(self, sender: str) -> bool:
+        """Observers see correlation ids, so knowing one is not enough. A job may move, and a peer may rename."""
+        if self.asked is None or self.is_job or sender in self.asked:
+            return True
+        return sender.startswith(REMOTE_PREFIX) and any(name.startswith(REMOTE_PREFIX) for name in self.asked)
 
 
 class _Line:
     """Waiting messages. Priority chooses between senders, and each sender's stay in order."""
 
     def __init__(self) -> None:
-        self.ids: set[str] = set()
+        self.ids: dict[str, Message] = {}
         self._by_sender: dict[str | None, deque[Message]] = {}
-        self._tickets: list[tuple[int, int, str | None, str]] = []
+        self._tickets: list[tuple[int, int, str | None, Message]] = []
         self._numbers = count()
 
     def add(self, message: Message, rank: int) -> None:
         sender = None if rank == STEERING_RANK else message.sender
-        self.ids.add(message.id)
+        self.ids[message.id] = message
         self._by_sender.setdefault(sender, deque()).append(message)
-        heapq.heappush(self._tickets, (rank, next(self._numbers), sender, message.id))
+        heapq.heappush(self._tickets, (rank, next(self._numbers), sender, message))
+
+    def withdraw(self, message_id: str) -> None:
+        self.ids.pop(message_id, None)
 
     def take(self) -> Message | None:
         while self._tickets:
             *_, sender, wanted = self._tickets[0]
-            if wanted not in self.ids:
+            if self.ids.get(wanted.id) is not wanted:
                 heapq.heappop(self._tickets)
                 continue
             message = self._by_sender[sender].popleft()
             if not self._by_sender[sender]:
                 del self._by_sender[sender]
-            if message.id in self.ids:
-                self.ids.remove(message.id)
-                return message
+            if self.ids.get(message.id) is message:
+                return self.ids.pop(message.id)
         self._by_sender.clear()
         return None
 
@@ -111,10 +129,9 @@ class Inbox:
         self._loop = asyncio.get_running_loop()
         self._line = _Line()
         self._changed = asyncio.Event()
-        # By message id, the recipient to confirm it as.
-        self._unconfirmed: dict[str, str | None] = {}
-        # The node sends a message again if its confirmation was lost, so the latest are remembered.
-        self._confirmed: OrderedDict[str, None] = OrderedDict()
+        self._unconfirmed: dict[str, Arrival] = {}
+        # The node sends a message again if the verdict on it was lost, so the latest verdicts are remembered.
+        self._settled: OrderedDict[tuple[str, int | None], tuple[Method[Any, Any], Any]] = OrderedDict()
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._window = DEFAULT_WINDOW
         self._widest = DEFAULT_WINDOW
@@ -123,16 +140,16 @@ class Inbox:
     def accept(self, arrival: Arrival) -> None:
         envelope = arrival.message
         if arrival.confirm:
-            if envelope.id in self._confirmed:
-                self._channel.notify(ACK, AckParams(None, envelope.id, arrival.agent_id))
+            if verdict := self._settled.get((envelope.id, arrival.seq)):
+                self._channel.notify(*verdict)
                 return
             if envelope.id in self._unconfirmed:
                 return
-            self._unconfirmed[envelope.id] = arrival.agent_id
+            self._unconfirmed[envelope.id] = arrival
         message = Message(self, envelope, arrival.steer)
         meta = _NO_META if envelope.meta is UNSET else _decode_meta(envelope.meta) or _NO_META
         question = self.questions.get(meta.correlation_id or "") if meta.is_result else None
-        if question is not None and not question.answer.done():
+        if question is not None and not question.answer.done() and question.may_come_from(message.sender):
             question.answer.set_result(message)
             self.confirm(message.id)
         elif not (arrival.steer and self.steer and self.steer(message)):
@@ -167,11 +184,8 @@ class Inbox:
         raise copy(self.ended)
 
     def confirm(self, message_id: str) -> None:
-        if message_id in self._unconfirmed:
-            self._channel.notify(ACK, AckParams(None, message_id, self._unconfirmed.pop(message_id)))
-            self._confirmed[message_id] = None
-            if len(self._confirmed) > 16 * self._widest:
-                self._confirmed.popitem(last=False)
+        if arrival := self._unconfirmed.pop(message_id, None):
+            self._settle(message_id, arrival, ACK, AckParams(None, message_id, arrival.agent_id))
 
     def put_down(self) -> bool:
         """Confirm the message in hand. Says whether that took a frame."""
@@ -181,11 +195,24 @@ class Inbox:
         self.confirm(message.id)
         return True
 
-    def reject(self, message_id: str, reason: Literal["handler_failed", "expired"], detail: str | None) -> None:
-        # Not remembered: an operator may retry the dead letter, and it then comes again with this id.
-        if message_id in self._unconfirmed:
+    def reject(self, message_id: str, reason: RejectReason, detail: str | None) -> None:
+        if arrival := self._unconfirmed.pop(message_id, None):
             detail = detail and detail[:2000].encode(errors="replace").decode()
-            self._channel.notify(REJECT, RejectParams(message_id, self._unconfirmed.pop(message_id), reason, detail))
+            self._settle(message_id, arrival, REJECT, RejectParams(message_id, arrival.agent_id, reason, detail))
+
+    def _settle(self, message_id: str, arrival: Arrival, method: Method[P, Any], params: P) -> None:
+        self._channel.notify(method, params)
+        self._settled[message_id, arrival.seq] = (method, params)
+        if len(self._settled) > 16 * self._widest:
+            self._settled.popitem(last=False)
+
+    def link_lost(self) -> None:
+        """Jobs that were not begun may go to other workers now. Those that do not are sent again."""
+        for message_id in [i for i in self._line.ids if i in self._unconfirmed and self._unconfirmed[i].job]:
+            self._line.withdraw(message_id)
+            del self._unconfirmed[message_id]
+            if timer := self._expiries.pop(message_id, None):
+                timer.cancel()
 
     @contextmanager
     def awaiting_answer(self) -> Iterator[None]:
@@ -223,7 +250,7 @@ class Inbox:
 
     def _expire(self, message_id: str) -> None:
         self._expiries.pop(message_id, None)
-        self._line.ids.discard(message_id)
+        self._line.withdraw(message_id)
         self.reject(message_id, "expired", None)
 
     def _pace(self) -> None:

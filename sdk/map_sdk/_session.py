@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Raw, json, structs
 
@@ -22,14 +22,12 @@ from map_schemas.events import EVENT_NOTIFICATION
 from map_schemas.messages import MESSAGE_NOTIFICATION
 from map_sdk._channel import Channel
 from map_sdk._discovery import Locator, Target
+from map_sdk._handlers import Handlers, in_own_thread
 from map_sdk._inbox import Arrival, Inbox
 from map_sdk._registered import Registered
 from map_sdk._socket import Socket
 from map_sdk.errors import ConnectFailed, ConnectionLost
 from map_sdk.subscription import Arrived, Subscription
-
-if TYPE_CHECKING:
-    from map_sdk._handlers import Handlers
 
 logger = logging.getLogger("map_sdk")
 
@@ -126,7 +124,7 @@ class Session:
         async def run(callback: Callable[[Any], object]) -> None:
             try:
                 is_async = inspect.iscoroutinefunction(callback)
-                outcome = callback(news) if is_async else await asyncio.to_thread(callback, news)
+                outcome = callback(news) if is_async else await in_own_thread(callback, news)
                 if inspect.isawaitable(outcome):
                     await outcome
             except Exception:
@@ -174,6 +172,8 @@ class Session:
         socket.abort()
         if self.channel.socket is socket:
             self.channel.lose_socket()
+            for inbox in self.inboxes.values():
+                inbox.link_lost()
 
     async def _stay_connected(self, socket: Socket) -> None:
         try:

@@ -91,6 +91,10 @@ class Agent(Client):
         else:
             await super().close()
 
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        if error is None or not self._registered.spawned:
+            await super().__aexit__(kind, error, traceback)
+
     async def update(
         self,
         *,

@@ -7,9 +7,12 @@ here hands its call to that thread and waits; none has logic of its own.
 from __future__ import annotations
 
 import asyncio
+import atexit
 import inspect
 import os
+import sys
 import threading
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -154,6 +157,7 @@ _WRAPPERS: list[tuple[type, type[_Blocking]]] = [
     (Namespace, _Blocking),
 ]
 _lock = threading.Lock()
+_open_clients: weakref.WeakSet[Client] = weakref.WeakSet()
 _shared: dict[int, Bridge] = {}
 
 
@@ -165,4 +169,14 @@ def start(connecting: Awaitable[Client]) -> BlockingClient:
             threading.Thread(target=loop.run_forever, name="map_sdk", daemon=True).start()
             _shared[os.getpid()] = Bridge(loop)
     client: BlockingClient = _shared[os.getpid()].run(lambda: connecting)
+    _open_clients.add(client._wrapped)
     return client
+
+
+@atexit.register
+def _close_all() -> None:
+    """A script that ends without closing has not died on its message, unless an error ended it."""
+    error = getattr(sys, "last_value", None)
+    if bridge := _shared.get(os.getpid()):
+        for client in list(_open_clients):
+            bridge.run(client.__aexit__, None, error, None)

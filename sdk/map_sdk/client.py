@@ -17,7 +17,7 @@ from map_schemas import events
 from map_schemas import scopes as scope_wire
 from map_schemas.capabilities import ANYONE
 from map_schemas.delivery import Failure
-from map_schemas.errors import DeliveryFailed, MapError, Terminated
+from map_schemas.errors import DeliveryFailed, MapError, RateLimited, Terminated
 from map_schemas.messages import (
     INJECT,
     SEND_MESSAGE,
@@ -56,6 +56,7 @@ To = str | Mapping[str, Any]
 
 # The SDK repeats a send only while its caller waits, so the node need not keep its own keys for a whole day.
 _KEY_MARGIN_SECONDS = 600
+_REPLY_SECONDS = 600
 
 
 class SendOptions(TypedDict, total=False):
@@ -190,16 +191,17 @@ class Client:
             Timeout: No answer came.
             DeliveryFailed: Nobody matches the address, or the recipient's handler gave up.
         """
-        correlation_id = options.get("correlation_id") or next(self._unique)
+        correlation_id = options.get("correlation_id") or options.get("idempotency_key") or next(self._unique)
         meta = {**options.get("meta", {}), "expectsResponse": True}
         asking: SendOptions = {"ttl": timeout, **options, "correlation_id": correlation_id, "meta": meta}
         question = self._inbox.questions[correlation_id] = Question(asyncio.get_running_loop().create_future())
+        question.is_job = "pick" in options
         let_next_start()
         try:
             with self._inbox.awaiting_answer():
                 async with asyncio.timeout(timeout):
                     sent = await self._send(to, payload, asking, question.note_sent)
-                    if not (question.recipients or "pick" in options):
+                    if not (question.recipients or question.is_job or question.answer.done()):
                         raise DeliveryFailed(f"nobody matches the address {to!r}", messageId=sent.message_id)
                     return await question.answer
         except TimeoutError:
@@ -212,7 +214,12 @@ class Client:
     async def reply(self, message: Message, payload: Any = None, **options: Unpack[SendOptions]) -> SendResult:
         meta = {**options.get("meta", {}), "isResult": True}
         answering: SendOptions = {"correlation_id": message.correlation_id or message.id, **options, "meta": meta}
-        return await self._send(message.sender, payload, answering)
+        # The work is done by now, so its answer outwaits an outage or a rate limit rather than fail.
+        while True:
+            try:
+                return await self._send(message.sender, payload, answering, timeout=_REPLY_SECONDS)
+            except RateLimited as refusal:
+                await asyncio.sleep(refusal.retry_after or 1)
 
     async def inject(self, agent_id: str, content: Any, delivery: Steering = "best-effort") -> str:
         """Steer an agent while it works. Returns what was done: `inject`, `interrupt` or `queue`."""
@@ -221,13 +228,18 @@ class Client:
         return (await self._channel.call(INJECT, params, repeatable=True)).delivery or "queue"
 
     def _send(
-        self, to: To, payload: Any, options: SendOptions, then: Callable[[SendResult], None] | None = None
+        self,
+        to: To,
+        payload: Any,
+        options: SendOptions,
+        then: Callable[[SendResult], None] | None = None,
+        timeout: float | None = None,
     ) -> asyncio.Future[SendResult]:
         if not options.keys() <= SendOptions.__optional_keys__:
             raise TypeError(f"unknown option: {', '.join(options.keys() - SendOptions.__optional_keys__)}")
         meta = dict(options.get("meta", ()))
         delivery = meta["delivery"] = options.get("delivery") or meta.get("delivery", "guaranteed")
-        timeout = self._channel.timeout
+        timeout = timeout or self._channel.timeout
         if "ttl" in options:
             meta["ttlMs"] = int(options["ttl"] * 1000)
         if "priority" in options:
@@ -303,7 +315,7 @@ class Client:
         return callback
 
     def on_failure(self, callback: Callable[[Failure], object]) -> Callable[[Failure], object]:
-        """Be told when a message that this connection sent becomes a dead letter."""
+        """Be told, while connected, when a message of this connection's becomes a dead letter."""
         self._session.on_failure.append(callback)
         return callback
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from map_sdk._inbox import Inbox
     from map_sdk.client import SendOptions
 
+_decode = json.Decoder(float_hook=float).decode
+
 
 class Message:
     """Attributes:
@@ -37,7 +39,7 @@ class Message:
 
     @cached_property
     def payload(self) -> Any:
-        return json.decode(self.raw_payload)
+        return _decode(self.raw_payload)
 
     @property
     def raw_payload(self) -> bytes:
@@ -46,12 +48,12 @@ class Message:
 
     @cached_property
     def meta(self) -> dict[str, Any]:
-        return {} if self._envelope.meta is UNSET else json.decode(self._envelope.meta) or {}
+        return {} if self._envelope.meta is UNSET else _decode(self._envelope.meta) or {}
 
     @property
     def to(self) -> Any:
         """The address, as its sender wrote it."""
-        return json.decode(self._envelope.to)
+        return _decode(self._envelope.to)
 
     @property
     def correlation_id(self) -> str | None:

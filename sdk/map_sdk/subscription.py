@@ -17,7 +17,7 @@ from map_sdk._channel import Channel
 from map_sdk.errors import ConnectionLost, Timeout
 
 _ACKNOWLEDGE_EVERY = 250
-_decode_event = json.Decoder(wire.Event).decode
+_decode_event = json.Decoder(wire.Event, float_hook=float).decode
 
 
 class Arrived(Wire, gc=False):

@@ -238,3 +238,53 @@ async def test_the_blocking_form_works_without_asyncio(node):
 
 def test_the_public_names_all_exist():
     assert all(hasattr(map_sdk, name) for name in map_sdk.__all__)
+
+
+async def test_a_handler_that_closes_its_agent_is_done_with_its_message(node):
+    boss, worker = await node.join("boss"), await node.join("worker")
+
+    @worker.on_message
+    async def shut_down(message):
+        await worker.close()
+
+    await boss.send("worker", "shut down")
+    await worker.run_forever()
+    await boss.send("worker", "next")
+    assert (await (await node.join("worker")).receive()).payload == "next"
+
+
+async def test_only_one_who_was_asked_can_answer(node):
+    ada, bob, eve = await node.join("ada"), await node.join("bob"), await node.join("eve")
+    asking = asyncio.create_task(ada.request("bob"))
+    question = await bob.receive()
+    await eve.reply(question, "forged")
+    await question.reply("true")
+    assert (await asking).payload == "true"
+
+
+async def test_answers_outwait_a_rate_limit(node):
+    ada, bob = await node.join("ada"), await node.join("bob", token=await node.token("slow", rate=20))
+    bob.on_message(lambda message: message.payload)
+    assert [answer.payload for answer in await asyncio.gather(*(ada.request("bob", n) for n in range(30)))] == [
+        *range(30)
+    ]
+
+
+async def test_an_error_in_a_childs_block_leaves_its_parent_connected(node):
+    parent = await node.join("parent")
+    with pytest.raises(KeyError):
+        async with await parent.spawn("child"):
+            raise KeyError
+    assert (await parent.send("child")).delivered == ["child"]
+
+
+async def test_a_number_too_large_for_a_float_harms_nobody(node):
+    ada, observer, wire = await node.join("ada"), await node.admin(), await node.wire()
+    events = await observer.subscribe(event_types=["message_sent"])
+    params = '{"to":{"agent":"ada","x":1e999},"payload":1e999,"meta":{"delivery":"guaranteed"}}'
+    await wire.send(f'{{"jsonrpc":"2.0","method":"map/send","params":{params}}}')
+    message = await ada.receive()
+    message.reject("too large")
+    await until(lambda: observer.replay(event_types=["message_failed"]))
+    assert message.payload == (await events.next()).data["payload"] == float("inf")
+    assert await observer.replay(metadata_match={"any": 1}) == []

@@ -152,3 +152,34 @@ async def test_the_next_url_is_tried_when_one_is_down(node):
         await ada.send("ada", "still here")
         assert (await ada.receive()).payload == "still here"
         await ada.close()
+
+
+async def test_a_verdict_given_during_an_outage_is_not_forgotten(node):
+    async with Proxy(node.port) as proxy:
+        ada, bob = await node.join("ada"), await node.join("bob", url=proxy.url, token=node.agent_token)
+        await ada.send("bob", "bad")
+        message = await bob.receive()
+        proxy.refusing = True
+        proxy.cut()
+        await until(lambda: not bob.connected)
+        message.reject("no")
+        await ada.send("bob", "next")
+        proxy.refusing = False
+        assert (await bob.receive()).payload == "next"
+        await until(lambda: ada.replay(event_types=["message_failed"]))
+        await bob.close()
+
+
+async def test_a_worker_that_is_cut_off_lets_go_of_the_jobs_it_has_not_begun(start_node):
+    node = await start_node(delivery={"job_grace_seconds": 0.05})
+    async with Proxy(node.port) as proxy:
+        boss, cut_off = await node.join("boss"), await node.join("a", role="w", url=proxy.url, token=node.agent_token)
+        await boss.send({"role": "w"}, "job", pick="one")
+        await cut_off.agents()
+        proxy.refusing = True
+        proxy.cut()
+        assert (await (await node.join("b", role="w")).receive()).payload == "job"
+        proxy.refusing = False
+        await boss.send("a", "no job")
+        assert (await cut_off.receive()).payload == "no job"
+        await cut_off.close()
