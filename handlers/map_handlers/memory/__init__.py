@@ -1,15 +1,32 @@
-"""Agent memory: the `x-memory/*` methods."""
+"""Agent memory: the `x-memory/*` methods. Other families store memories with `writing.remember_for_scope`."""
 
 from collections.abc import AsyncIterator
+from contextlib import closing
+from functools import partial
 
+from map_handlers.memory import changes, recall, remembering, rights, transfer
+from map_handlers.memory.consolidation import consolidate
+from map_handlers.memory.intake import Intake
 from map_handlers.memory.settings import MemorySettings
+from map_handlers.memory.tables import MIGRATIONS
+from map_handlers.memory.upkeep import Sweeper
+from map_handlers.memory.vectors import Vectors
 from map_server.extension import Extension
 from map_server.node import Node
 
-extension = Extension("memory", settings=MemorySettings)
+extension = Extension("memory", settings=MemorySettings, migrations=MIGRATIONS)
+extension.include(changes.part, recall.part, transfer.part)
 
 
 @extension.lifespan
 async def run(node: Node) -> AsyncIterator[None]:
-    node.provide(node.service(MemorySettings).summaries)
-    yield
+    settings = node.service(MemorySettings)
+    with closing(Vectors(node, settings.embedder)) as vectors:
+        for service in (settings.summaries, Intake(node), vectors):
+            node.provide(service)
+        node.router.hooks.append(partial(remembering.hook, node))
+        vectors.start()
+        node.every(1, Sweeper(node).sweep, once=True)
+        if settings.consolidate_seconds:
+            node.every(settings.consolidate_seconds, lambda: consolidate(node, rights.everything(), None), once=True)
+        yield

@@ -1,0 +1,142 @@
+"""Merging near-duplicates, and folding old short-term memories into summaries.
+
+Only memories that agree in owner, readers, namespace and channel are ever combined.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from msgspec import json, structs
+
+from map_handlers import summaries
+from map_handlers.language.vocabulary import NEGATIONS
+from map_handlers.language.words import fold
+from map_handlers.memory import reading, writing
+from map_handlers.memory.records import Draft, Record, draft
+from map_handlers.memory.selection import Selection
+from map_handlers.memory.settings import MemorySettings
+from map_handlers.memory.tables import in_groups, one_of
+from map_schemas.memory import Consolidated
+from map_server.ids import new_id, now_ms
+from map_server.node import Node
+from map_server.storage.transaction import Reader, Transaction
+
+_PAGE = 256
+_MOST_FOLDED = 50
+# In a channel, a short "yes" said twice is two answers.
+_SHORTEST_DUPLICATE_TURN = 4
+# Memories of this many words may differ by one added word.
+_NEAR_LENGTHS = range(6, 65)
+_ARTICLES = frozenset({"a", "an", "the"})
+_EDGE_PUNCTUATION = re.compile(r"""^["'(«]+|[.,;:!"')»…。！]+$""")
+
+
+class _Survey:
+    """One owner's memories, seen oldest first. The newer of two duplicates stays."""
+
+    def __init__(self, old_before: int) -> None:
+        self.old_before = old_before
+        self.duplicates: dict[int, int] = {}
+        self.foldable: defaultdict[Hashable, list[int]] = defaultdict(list)
+        self._seen: dict[int, tuple[int, int]] = {}
+
+    def see(self, key: int, record: Record) -> None:
+        if record.superseded_by or record.attachments or record.source:
+            return
+        place = (frozenset(record.readers), record.namespace, record.channel_id)
+        if record.tier == "short" and record.created_at <= self.old_before:
+            self.foldable[place].append(key)
+        words = _words(record)
+        if not words or (record.channel_id and len(words) < _SHORTEST_DUPLICATE_TURN):
+            return
+        alike = (place, record.kind, record.tier, record.author, json.encode(record.metadata or {}, order="sorted"))
+        mine = (record.created_at, key)
+        for shorter in _less_one_word(words):
+            if (other := self._seen.get(hash((alike, shorter)))) and other < mine:
+                self.duplicates[other[1]] = key
+        if other := self._seen.get(signature := hash((alike, words))):
+            self.duplicates[min(mine, other)[1]] = max(mine, other)[1]
+        self._seen[signature] = max(mine, other or mine)
+
+
+async def consolidate(node: Node, selection: Selection, older_than_seconds: float | None) -> Consolidated:
+    settings, store = node.service(MemorySettings), node.store
+    age = settings.fold_after_seconds if older_than_seconds is None else older_than_seconds
+    done = Consolidated(0, 0, [])
+    for owner in await store.read(selection.each_space):
+        survey, after = _Survey(now_ms() - int(age * 1000)), (0, 0)
+        while last := await store.read(_survey_page, owner, survey, after):
+            after = (last.owner, last.seq)
+        for pairs in in_groups(list(survey.duplicates.items()), _PAGE):
+            done.merged += await store.write(_merge, pairs)
+        for keys in survey.foldable.values():
+            for group in in_groups([key for key in keys if key not in survey.duplicates], _MOST_FOLDED):
+                if len(group) > 1 and (summary_id := await _fold(node, group)):
+                    done.folded += len(group)
+                    done.summaries.append(summary_id)
+    return done
+
+
+def _survey_page(reader: Reader, owner: Selection, survey: _Survey, after: Sequence[int]) -> reading.Owned | None:
+    rows = reading.owned(reader, owner, _PAGE, after)
+    keys = [row.key for row in rows]
+    for key, record in zip(keys, reading.records(reader, keys), strict=True):
+        survey.see(key, record)
+    return rows[-1] if rows else None
+
+
+def _words(record: Record) -> tuple[str, ...]:
+    words = (_EDGE_PUNCTUATION.sub("", word) for word in record.text.split())
+    # A capital "A" names something, as in "plan A".
+    return tuple(fold(word) for n, word in enumerate(words) if word and (word if n else word.lower()) not in _ARTICLES)
+
+
+def _less_one_word(words: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """What an earlier memory may say, if this one is to add a word to it and not contradict it."""
+    for index, word in enumerate(words if len(words) in _NEAR_LENGTHS else ()):
+        if word.isalpha() and word not in NEGATIONS:
+            yield words[:index] + words[index + 1 :]
+
+
+def _live(reader: Reader, keys: Sequence[int]) -> list[int]:
+    marks, values = one_of(keys)
+    return reader.column(
+        f"SELECT key FROM memories WHERE key {marks} AND spaces <> '' ORDER BY created_at, seq", *values
+    )
+
+
+def _merge(tx: Transaction, pairs: Sequence[tuple[int, int]]) -> int:
+    """Delete each duplicate whose survivor is still there."""
+    live = set(_live(tx, [survivor for _, survivor in pairs]))
+    return len(writing.delete(tx, [key for key, survivor in pairs if survivor in live], "memory.item.merged"))
+
+
+async def _fold(node: Node, keys: Sequence[int]) -> str | None:
+    sources = await node.store.read(lambda reader: list(reading.records(reader, _live(reader, keys))))
+    if len(sources) < len(keys):
+        return None
+    passages = list(map(reading.passage, sources))
+    summary = await summaries.summarize(node, passages, sentences=max(3, len(sources) // 4))
+    if not summary.text:
+        return None
+    record = structs.replace(
+        sources[-1],
+        id=new_id("mem"),
+        content=summary.text,
+        kind="summary",
+        tier="mid",
+        expires_at=node.service(MemorySettings).expiry("mid", now_ms()),
+        author=None,
+        metadata={"cites": summary.cited, "folded": [source.id for source in sources]},
+    )
+    return record.id if await node.store.write(_replace, keys, draft(record)) else None
+
+
+def _replace(tx: Transaction, keys: Sequence[int], summary: Draft) -> bool:
+    """False if one of the sources has been forgotten or folded since it was read."""
+    if len(_live(tx, keys)) < len(keys):
+        return False
+    writing.insert(tx, [summary])
+    writing.supersede(tx, keys, summary.record.id, folded=True)
+    return True

@@ -1,0 +1,97 @@
+"""The methods that read memory."""
+
+import asyncio
+import math
+from functools import cache
+from importlib import import_module
+
+from msgspec import json, structs
+
+from map_handlers import summaries
+from map_handlers.memory import reading, rights
+from map_handlers.memory.selection import Selection
+from map_handlers.memory.vectors import Vectors
+from map_schemas import memory as wire
+from map_schemas.memory import Item
+from map_server.extension import Call, Extension
+from map_server.node import Node
+from map_server.storage.transaction import Reader
+
+part = Extension("memory")
+
+_BYTES_PER_TOKEN = 4
+
+
+@part.handles(wire.QUERY)
+async def query(call: Call, params: wire.QueryParams) -> wire.QueryResult:
+    items = await _search(call.node, await rights.readable(call, params), params.query, params.limit)
+    if params.max_tokens is not None:
+        items = _within_budget(items, params.max_tokens)
+    return wire.QueryResult(items, len(items), params.query)
+
+
+@part.handles(wire.RECENT)
+async def recent(call: Call, params: wire.RecentParams) -> wire.RecentResult:
+    return await call.store.read(reading.recent, await rights.readable(call, params), params.limit, params.cursor)
+
+
+@part.handles(wire.GET)
+async def get(call: Call, params: wire.GetParams) -> Item:
+    return await call.store.read(
+        reading.get, await rights.readable(call, wire.Filter(agent_id=params.agent_id)), params.id
+    )
+
+
+@part.handles(wire.SUMMARIZE)
+async def summarize(call: Call, params: wire.SummarizeParams) -> wire.SummaryResult:
+    selection = await rights.readable(call, params)
+    if params.query:
+        items = sorted(await _search(call.node, selection, params.query, params.limit), key=lambda i: i.created_at)
+        passages = list(map(reading.passage, items))
+    else:
+        passages = await call.store.read(_latest_passages, selection, params.limit)
+    summary = await summaries.summarize(call.node, passages, sentences=params.sentences, focus=params.query)
+    return wire.SummaryResult(summary.text, len(passages), summary.cited, summary.model, summary.problem)
+
+
+@part.handles(wire.STATS)
+async def stats(call: Call, params: wire.StatsParams) -> wire.Stats:
+    selection, vectors = await rights.readable(call, wire.Filter(agent_id=params.agent_id)), call.node.service(Vectors)
+    tiers, pending = await call.store.read(reading.count, selection, await vectors.current_models())
+    state = vectors.state()
+    return wire.Stats(sum(tiers.values()), tiers, 0 if state.state == "off" else pending, state)
+
+
+async def _search(node: Node, selection: Selection, text: str, limit: int) -> list[Item]:
+    if not _import_search.cache_info().currsize:
+        await asyncio.to_thread(_import_search)
+    from map_handlers.memory import search
+
+    question = await node.store.read(search.look_up, selection, text)
+    if question is None:
+        return []
+    vector = await node.service(Vectors).for_query(question.topic)
+    return await node.store.read(search.answer, selection, question, vector, limit)
+
+
+@cache
+def _import_search() -> None:
+    """NumPy takes a tenth of a second to import, which neither a starting node nor its event loop can spare."""
+    import_module("map_handlers.memory.search")
+
+
+def _latest_passages(reader: Reader, selection: Selection, limit: int) -> list[summaries.Passage]:
+    keys = [key for *_, key in reversed(reading.latest(reader, selection, limit))]
+    return list(map(reading.passage, reading.records(reader, keys)))
+
+
+def _within_budget(items: list[Item], tokens: int) -> list[Item]:
+    """The best items that fit. If even the first does not, its beginning."""
+    room = tokens * _BYTES_PER_TOKEN
+    for count, item in enumerate(items):
+        text = item.content.encode() if isinstance(item.content, str) else json.encode(item.content)
+        if len(text) > room:
+            cut = text[:room].decode(errors="ignore")
+            return items[:count] or [structs.replace(item, content=cut, truncated=True)]
+        room -= math.ceil(len(text) / _BYTES_PER_TOKEN) * _BYTES_PER_TOKEN
+    return items

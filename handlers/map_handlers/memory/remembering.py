@@ -1,0 +1,56 @@
+"""A scope with `metadata.remember` keeps its messages as its members' memory. Each commits with its message."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec import UNSET, DecodeError, json
+
+from map_handlers.memory.settings import MemorySettings
+from map_handlers.memory.writing import remember_for_scope
+from map_schemas.memory import Tier
+from map_schemas.messages import Envelope, MessageMeta
+from map_server.caller import Caller
+from map_server.delivery.posting import Effect
+from map_server.directory.records import ScopeRecord
+from map_server.log.entries import MessageEntry
+from map_server.node import Node
+from map_server.storage.transaction import Transaction
+
+# Messages wait while this one is indexed.
+_MOST_BYTES = 64 * 1024
+
+
+def hook(node: Node, caller: Caller, entry: MessageEntry, meta: MessageMeta) -> Effect | None:
+    scope = node.directory.scopes.get(entry.scope or "")
+    asked: Any = (scope.scope.metadata or {}).get("remember") if scope else None
+    tier: Tier = "mid" if asked is True else asked
+    if scope is None or tier not in ("short", "mid", "long"):
+        return None
+    return partial(_remember, node.service(MemorySettings), scope, tier, entry)
+
+
+def _remember(settings: MemorySettings, scope: ScopeRecord, tier: Tier, entry: MessageEntry, tx: Transaction) -> None:
+    written = json.decode(entry.body, type=Envelope).payload
+    if written is UNSET:
+        return
+    payload, most = bytes(written), min(_MOST_BYTES, settings.item_bytes)
+    metadata: dict[str, object] = {"message_id": entry.id}
+    content: object = payload[:most].decode(errors="ignore")
+    if len(payload) > most:
+        metadata["truncated"] = True
+    else:
+        with suppress(DecodeError):  # Payloads travel unparsed, and one such as 1e999 can be kept only as text.
+            content = json.decode(payload)
+    if content is not None:
+        remember_for_scope(
+            tx,
+            settings,
+            scope,
+            content,
+            kind="message",
+            tier=tier,
+            author=entry.sender,
+            channel_id=scope.scope.id,
+            metadata=metadata,
+        )

@@ -1,0 +1,151 @@
+"""A query's way through the database: its words' postings first, then its nearest vectors, then the candidates' rows.
+
+This imports NumPy, so import it late and off the event loop.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import json, structs
+
+from map_handlers.language import dates
+from map_handlers.language.words import Forms, is_keyword, is_sign, pieces
+from map_handlers.memory import ranking, reading
+from map_handlers.memory.ranking import Evidence, Keys, Rows, Term
+from map_handlers.memory.records import REPEATS, author_term, to_datetime, to_millis
+from map_handlers.memory.selection import Selection, Spaces
+from map_handlers.memory.tables import in_groups, one_of
+from map_handlers.memory.vectors import QueryVector
+from map_schemas.memory import Item
+from map_server.ids import now_ms
+from map_server.paging import take_page
+from map_server.storage.transaction import Reader
+
+_MOST_WORDS = 64
+_CANDIDATES = 64
+_NEAREST = 50
+# Up to this many memories that pass a filter are listed before the search, and not checked after it.
+_FEW = 4096
+_YEARS_BACK = 5
+_KEYS_AT_ONCE = 4096
+
+
+class Question(NamedTuple):
+    """`topic` is the query without the authors that it names, which say who spoke and not of what."""
+
+    topic: str
+    spaces: Spaces
+    evidence: Evidence
+
+
+def look_up(reader: Reader, selection: Selection, query: str) -> Question | None:
+    """What the query's words say. None if there is nothing to search."""
+    spaces = selection.spaces(reader)
+    if not spaces.memories or not query.strip():
+        return None
+    words = _words_of(query)
+    wanted = {mark + term for forms in words for term in forms for mark in ("", *REPEATS.values())}
+    listed = list(wanted | set(map(author_term, words)))
+    found = zip(listed, reader.sql.search.postings(spaces.ids, listed), strict=True)
+    postings = {term: np.sort(np.array(keys, np.int64), kind="stable") for term, keys in found}
+    authors = {forms: keys for forms in words if len(keys := postings[author_term(forms)])}
+    terms = [
+        Term(
+            ranking.rarity(len(postings[term]) + len(authors.get(forms, ())), spaces.memories) / len(forms),
+            postings[term],
+            {least: keys for least, mark in REPEATS.items() if len(keys := postings[mark + term])},
+        )
+        for forms in words
+        for term in forms
+    ]
+    topic = " ".join(chunk for chunk in query.split() if not _is_name(chunk, authors)) if authors else query
+    periods = _periods(reader, spaces, query)
+    mean_words = max(1, spaces.words / spaces.memories)
+    return Question(topic, spaces, Evidence(ranking.balanced(terms), [*authors.values()], periods, {}, 0, mean_words))
+
+
+def answer(
+    reader: Reader, selection: Selection, question: Question, vector: QueryVector | None, limit: int
+) -> list[Item]:
+    among = None
+    if selection.condition.narrows and len(few := reading.passing(reader, selection, question.spaces, _FEW)) < _FEW:
+        among = few
+    ranked = _best(reader, selection, question, vector, limit, among)
+    if ranked is None:
+        among = reading.passing(reader, selection, question.spaces, 2**62)
+        ranked = _best(reader, selection, question, vector, limit, among) or []
+    found = zip(reading.records(reader, [key for key, _ in ranked]), ranked, strict=True)
+    items = (structs.replace(record.to_item(selection.viewer), score=score) for record, (_, score) in found)
+    return take_page(items, limit)[0]
+
+
+def _best(
+    reader: Reader,
+    selection: Selection,
+    question: Question,
+    vector: QueryVector | None,
+    limit: int,
+    among: list[int] | None,
+) -> list[tuple[int, float]] | None:
+    """None if the filter took so many of the candidates that better ones may have been left out."""
+    evidence, spaces, search = question.evidence, question.spaces, reader.sql.search
+    widening = 4 if among is None and selection.condition.narrows else 1
+    nearest = max(_NEAREST, limit) * widening
+    if vector is not None:
+        if among is None:
+            similar = search.nearest(vector.model, spaces.ids, vector.vector, nearest)
+        else:
+            similar = search.nearest_among(vector.model, among, vector.vector, nearest)
+        evidence = evidence._replace(similar=similar, fluency=vector.fluency)
+    dated = [key for period in evidence.periods for key in reading.passing(reader, selection, spaces, _FEW, period)]
+    passing = None if among is None else np.unique(np.array(among, np.int64))
+    count = max(_CANDIDATES, 2 * limit) * widening
+    seeds, more = ranking.best_at_a_glance(evidence, np.unique(np.array(dated, np.int64)), passing, count)
+    similar_keys = np.fromiter(evidence.similar, np.int64)
+    rows = _rows(reader, selection, spaces, ranking.with_neighbours(np.concatenate([seeds, similar_keys])))
+    if among is None:
+        for keys, was_cut in ((seeds, more), (similar_keys, len(similar_keys) == nearest)):
+            if was_cut and np.isin(keys, rows.keys).sum() < limit:
+                return None
+    return ranking.rank(evidence, rows, limit)
+
+
+def _rows(reader: Reader, selection: Selection, spaces: Spaces, keys: Keys) -> Rows:
+    """Those of the keys that exist, pass the filter, and may be read: a neighbour need not be shared."""
+    condition, readable = selection.condition, set(spaces.ids)
+    rows: list[list[int]] = []
+    for some in in_groups(keys.tolist(), _KEYS_AT_ONCE):
+        marks, values = one_of(some)
+        # As one text, because each row that crosses into Python hands over the interpreter lock.
+        listed = reader.value(
+            "SELECT string_agg('[' || key || ',' || created_at || ',' || words || ',' || turn || ',' || spaces || ']',"
+            f" ',') FROM memories WHERE key {marks} AND spaces <> '' AND {condition.sql}",
+            *values,
+            *condition.values,
+        )
+        rows += [row[:4] for row in json.decode(f"[{listed or ''}]") if not readable.isdisjoint(row[4:])]
+    return Rows(*np.array(rows, np.int64).reshape(-1, 4).T)
+
+
+def _words_of(query: str) -> list[Forms]:
+    """Its keywords; failing those its stop words; failing those its signs."""
+    found = list(dict.fromkeys(pieces(query)))
+    words = list(filter(is_keyword, found)) or [forms for forms in found if not is_sign(forms)] or found
+    # Of a very long query, the beginning and the end say the most.
+    return words if len(words) <= _MOST_WORDS else words[: _MOST_WORDS // 2] + words[-_MOST_WORDS // 2 :]
+
+
+def _is_name(chunk: str, authors: dict[Forms, Keys]) -> bool:
+    words: Sequence[Forms] = list(filter(is_keyword, pieces(chunk)))
+    return 0 < len(words) <= 3 and words[-1] in authors
+
+
+def _periods(reader: Reader, spaces: Spaces, query: str) -> list[tuple[int, int]]:
+    now = to_datetime(now_ms())
+    if not dates.periods(query, now, range(2000, 2001)):  # A leap year has every date.
+        return []
+    newest = [reader.value("SELECT max(created_at) FROM memory_timeline WHERE space = ?", each) for each in spaces.ids]
+    year = to_datetime(max((time for time in newest if time is not None), default=0)).year
+    named = dates.periods(query, now, range(year - _YEARS_BACK, year + 1))
+    return [(to_millis(start), to_millis(end)) for start, end in named]

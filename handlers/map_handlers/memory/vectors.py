@@ -1,0 +1,252 @@
+"""Keeps memories' vectors up to date in the background, and embeds queries.
+
+Nothing is fetched or loaded until memory is used. While the embedder is away, searches go by text.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from threading import Thread
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from msgspec import json
+
+from map_handlers.memory.records import decode_record, digest
+from map_handlers.memory.settings import EmbedderSettings
+from map_handlers.memory.writing import CHANGED
+from map_handlers.model_endpoint import EndpointError
+from map_schemas.errors import Exhausted
+from map_schemas.memory import EmbedderState
+from map_server.node import Node
+from map_server.storage.engine import StorageFailure
+from map_server.storage.search import Embedding
+from map_server.storage.transaction import Reader, Transaction
+
+if TYPE_CHECKING:
+    from map_handlers.memory.embedders import Embedder
+
+T = TypeVar("T")
+
+logger = logging.getLogger("mapnode.memory")
+
+_PROBE = "Agents remember what they were told on 3 May; агенти пам'ятають."
+_SAME_MODEL_DISTANCE = 0.15
+_BATCH = 64
+_MOST_CHARACTERS = 2000
+_IDLE_SECONDS = 5
+_PROBE_SECONDS = 60
+_LONGEST_PAUSE_SECONDS = {"onnx": 120, "openai": 8, "embed": 8}
+_REFUSED_INPUT = (400, 413, 422)
+
+
+class QueryVector(NamedTuple):
+    model: int
+    vector: bytes
+    fluency: float
+
+
+class _Model(NamedTuple):
+    id: int
+    probe: bytes
+    embedder: Embedder
+
+
+class Vectors:
+    def __init__(self, node: Node, settings: EmbedderSettings) -> None:
+        self._node = node
+        self._settings = settings
+        parts = (settings.kind, settings.model, settings.file, settings.pooling, settings.passage_prefix)
+        self._name = digest(*parts)
+        self._embedder: Embedder | None = None
+        self._model: _Model | None = None
+        self._problem: str | None = None
+        self._wanted_at: float | None = None
+        self._probed_at = 0.0
+        self._due = asyncio.Event()
+        self._tried = asyncio.Event()
+        self._queries = ThreadPoolExecutor(2 if settings.kind == "onnx" else 8, "memory-query")
+
+    def start(self) -> None:
+        if self._settings.kind != "none":
+            self._node.store.on(CHANGED, self._note)
+            self._node.spawn(self._run())
+
+    def close(self) -> None:
+        self._queries.shutdown(wait=False, cancel_futures=True)
+        if self._embedder is not None:
+            self._embedder.close()
+
+    def state(self) -> EmbedderState:
+        kind = self._settings.kind
+        name = self._settings.model if kind in ("onnx", "openai") else None
+        if self._model is not None:
+            return EmbedderState("ready", name, len(self._model.probe) // 4, None)
+        if self._problem is not None:
+            return EmbedderState("unavailable", name, None, self._problem)
+        return EmbedderState("off" if kind == "none" else "loading" if self._wanted_at else "idle", name, None, None)
+
+    async def current_models(self) -> list[int]:
+        """The model in use; until that is known, those that it may turn out to be."""
+        if self._model is not None:
+            return [self._model.id]
+        return await self._node.store.read(
+            lambda r: r.column("SELECT id FROM memory_models WHERE name = ?", self._name)
+        )
+
+    async def for_query(self, query: str) -> QueryVector | None:
+        """None if there is no embedder just now, or it cannot read the query."""
+        if self._settings.kind == "none":
+            return None
+        if not self._tried.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._want() + self._settings.query_seconds - time.monotonic()):
+                    await self._tried.wait()
+        if (model := self._model) is None:
+            return None
+        try:
+            async with asyncio.timeout(self._settings.query_seconds):
+                return await self._node.store.loop.run_in_executor(self._queries, self._embed_query, model, query)
+        except Exception as error:
+            if not _refuses_input(error):
+                self._fail(error)
+                self._due.set()
+            return None
+
+    def _embed_query(self, model: _Model, query: str) -> QueryVector | None:
+        query = query[:_MOST_CHARACTERS]
+        if not (fluency := model.embedder.fluency(query)):
+            return None
+        return QueryVector(model.id, _embed(model, [self._settings.query_prefix + query])[0], fluency)
+
+    def _note(self, added: bool) -> None:
+        if added:
+            self._want()
+
+    def _want(self) -> float:
+        self._wanted_at = self._wanted_at or time.monotonic()
+        self._due.set()
+        return self._wanted_at
+
+    async def _run(self) -> None:
+        if await self._node.store.read(lambda reader: reader.one("SELECT 1 FROM memories LIMIT 1")):
+            self._want()
+        await self._due.wait()
+        pause = 0.125
+        while True:
+            self._due.clear()
+            try:
+                await self._catch_up()
+            except (Exhausted, StorageFailure):  # The store has reported it.
+                await asyncio.sleep(1)
+            except Exception as error:  # Whatever a model or its libraries raise.
+                self._fail(error)
+                await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS[self._settings.kind]))
+            else:
+                pause = 0.125
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_IDLE_SECONDS):
+                        await self._due.wait()
+
+    async def _catch_up(self) -> None:
+        store = self._node.store
+        model = self._model or await self._identify()
+        while await store.engine.leads() and (texts := await store.read(_pending, model.id)):
+            if self._model is not model or time.monotonic() > self._probed_at + _PROBE_SECONDS:
+                model = await self._identify()  # An endpoint may have begun to serve another.
+                continue
+            passages = [self._settings.passage_prefix + text for text in texts.values()]
+            vectors = await _detached(_embed_all, model, passages)
+            await store.write(save, model.id, dict(zip(texts, vectors, strict=True)))
+
+    async def _identify(self) -> _Model:
+        embedder = self._embedder = self._embedder or await _detached(_load, self._settings)
+        probe = (await _detached(embedder.embed, [_PROBE])).tobytes()
+        model = self._model = _Model(await self._node.store.write(_register, self._name, probe), probe, embedder)
+        self._problem, self._probed_at = None, time.monotonic()
+        self._tried.set()
+        return model
+
+    def _fail(self, error: Exception) -> None:
+        problem = str(error).partition("\n")[0][:300]
+        if not isinstance(error, EndpointError):
+            problem = "it is too slow" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {problem}"
+        if problem != self._problem:
+            logger.warning("the embedder is unavailable, so memory is searched by text alone: %s", problem)
+        self._model, self._problem = None, problem
+        self._tried.set()
+
+
+def _load(settings: EmbedderSettings) -> Embedder:
+    from map_handlers.memory import embedders
+
+    return embedders.load(settings)
+
+
+async def _detached(work: Callable[..., T], *arguments: object) -> T:
+    """Run on a thread that a stopping node does not wait for: a download can take minutes."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+    Thread(target=run, name="memory-embedder", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _embed(model: _Model, texts: Sequence[str]) -> list[bytes]:
+    vectors = [row.tobytes() for row in model.embedder.embed(texts)]
+    if len(vectors[0]) != len(model.probe):
+        raise EndpointError("the endpoint's vectors have changed their width")
+    return vectors
+
+
+def _embed_all(model: _Model, texts: list[str]) -> list[bytes]:
+    """A text that the endpoint refuses must not hold up the rest. It gets a vector that is like no other."""
+    try:
+        return _embed(model, texts)
+    except EndpointError as error:
+        if not _refuses_input(error):
+            raise
+    if half := len(texts) // 2:
+        return _embed_all(model, texts[:half]) + _embed_all(model, texts[half:])
+    _embed(model, [_PROBE])  # Raises if it refuses everything.
+    return [bytes(len(model.probe))]
+
+
+def _refuses_input(error: Exception) -> bool:
+    return isinstance(error, EndpointError) and error.status in _REFUSED_INPUT
+
+
+def _register(tx: Transaction, name: str, probe: bytes) -> int:
+    for model, known in tx.all("SELECT id, probe FROM memory_models WHERE name = ?", name):
+        if len(known) == len(probe) and math.dist(array("f", known), array("f", probe)) < _SAME_MODEL_DISTANCE:
+            return int(model)
+    model = tx.value("SELECT coalesce(max(id), 0) + 1 FROM memory_models")
+    tx.run("INSERT INTO memory_models VALUES (?, ?, ?)", model, name, probe)
+    return int(model)
+
+
+def _pending(reader: Reader, model: int) -> dict[int, str]:
+    statement = "SELECT key, record FROM memories WHERE model {} ? ORDER BY model LIMIT ?"
+    rows = reader.all(statement.format("<"), model, _BATCH) or reader.all(statement.format(">"), model, _BATCH)
+    return {key: decode_record(record).text[:_MOST_CHARACTERS] for key, record in rows}
+
+
+def save(tx: Transaction, model: int, vectors: dict[int, bytes]) -> None:
+    """Memories that were forgotten or superseded in the meantime are skipped."""
+    rows = tx.bulk(
+        f"UPDATE memories SET model = {model:d} WHERE key IN (VALUES {{rows}}) AND spaces <> '' RETURNING key, spaces",
+        [(key,) for key in vectors],
+    )
+    tx.sql.search.set_vectors(model, [Embedding(key, json.decode(f"[{spaces}]"), vectors[key]) for key, spaces in rows])

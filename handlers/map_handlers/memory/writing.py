@@ -1,0 +1,265 @@
+"""Domain functions that add, supersede and delete memories."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import json, structs
+
+from map_handlers.memory import threads
+from map_handlers.memory.reading import files_of
+from map_handlers.memory.records import Audience, Draft, Record, decode_record, document_of, draft
+from map_handlers.memory.settings import MemorySettings
+from map_schemas.agents import Profile
+from map_schemas.errors import MapError, NotFound, PermissionDenied
+from map_schemas.memory import Tier
+from map_server.directory.records import AgentRecord, ScopeRecord, load_agent, save_agent
+from map_server.ids import new_id
+from map_server.storage.search import Document
+from map_server.storage.transaction import Reader, Topic, Transaction
+
+# True if memories were added, False if some were deleted.
+CHANGED = Topic("memory", bool)
+
+
+class Batch(NamedTuple):
+    """What one request stores: all of it or none.
+
+    Attributes:
+        claims: Agent ids that were unused, each with the principal that is to have it.
+        supersedes: For a new memory's id, the ids that it replaces.
+    """
+
+    drafts: list[Draft]
+    claims: dict[str, str]
+    supersedes: dict[str, list[str]]
+
+
+class _Indexed(NamedTuple):
+    key: int
+    seq: int
+    spaces: list[int]
+    words: int
+    record: Record
+
+
+def remember_for_scope(
+    tx: Transaction,
+    settings: MemorySettings,
+    scope: ScopeRecord,
+    content: Any,
+    *,
+    kind: str,
+    tier: Tier = "long",
+    author: str | None = None,
+    namespace: str | None = None,
+    channel_id: str | None = None,
+    metadata: dict[str, Any] | None = None,
+    also_for: Iterable[str] = (),
+    supersedes: Sequence[str] = (),
+) -> str:
+    """Store a memory that belongs to a scope, and return its id. Whoever is a member at the time may read it.
+
+    Args:
+        content: Text or plain JSON values.
+        also_for: Agents that may read it even when they have left the scope, or the scope is gone.
+        supersedes: Ids of the scope's earlier memories that searches should no longer find.
+    """
+    record = Record(
+        id=new_id("mem"),
+        owner=Audience(scope.key, scope.scope.id),
+        content=content,
+        created_at=tx.now,
+        expires_at=settings.expiry(tier, tx.now),
+        kind=kind,
+        tier=tier,
+        namespace=namespace,
+        channel_id=channel_id,
+        author=author,
+        metadata=metadata,
+        shared=tuple(map(Audience.agent, also_for)),
+    )
+    insert(tx, [draft(record)])
+    supersede(tx, _own_keys(tx, record.owner, supersedes), record.id)
+    return record.id
+
+
+def store(tx: Transaction, batches: list[Batch]) -> list[int | MapError]:
+    """Store batches, and say how many memories of each were new. One that is refused does not disturb the others."""
+    ids = [(each.record.id,) for batch in batches for each in batch.drafts]
+    known = {found for (found,) in tx.bulk("SELECT id FROM memories WHERE id IN (VALUES {rows})", ids)}
+    outcomes: list[int | MapError] = []
+    accepted: list[Draft] = []
+    replaced: list[tuple[list[int], str]] = []
+    for batch in batches:
+        fresh = {each.record.id: each for each in reversed(batch.drafts) if each.record.id not in known}
+        try:
+            replacing = [
+                (_own_keys(tx, fresh[new].record.owner, old), new)
+                for new, old in batch.supersedes.items()
+                if new in fresh
+            ]
+            claim(tx, batch.claims)
+        except MapError as refusal:
+            outcomes.append(refusal)
+            continue
+        known.update(fresh)
+        accepted += reversed(fresh.values())
+        replaced += replacing
+        outcomes.append(len(fresh))
+    insert(tx, accepted)
+    for keys, successor in replaced:
+        supersede(tx, keys, successor)
+    return outcomes
+
+
+def replace_document(tx: Transaction, batch: Batch) -> int:
+    """Store a document's parts in place of its earlier ones, and say how many those were."""
+    claim(tx, batch.claims)
+    first = batch.drafts[0].record
+    document = document_of(first.owner, first.namespace, first.source or "")
+    replaced = delete(tx, tx.column("SELECT key FROM memories WHERE document = ?", document))
+    insert(tx, batch.drafts)
+    return len(replaced)
+
+
+def claim(tx: Transaction, claims: dict[str, str]) -> None:
+    """Reserve unused agent ids, as a removed agent's is reserved, so that no other principal inherits their memory."""
+    agents = {agent_id: load_agent(tx, agent_id) for agent_id in claims}
+    for agent_id, agent in agents.items():
+        if agent is not None and agent.principal != claims[agent_id]:
+            raise PermissionDenied(f"the agent id {agent_id!r} belongs to another principal")
+    for agent_id in [agent_id for agent_id, agent in agents.items() if agent is None]:
+        reserved = AgentRecord(agent_id, claims[agent_id], Profile(), tx.now, tx.now, named=True, removed=True)
+        save_agent(tx, structs.replace(reserved, away_since=tx.now))
+
+
+def insert(tx: Transaction, drafts: Sequence[Draft]) -> None:
+    if not drafts:
+        return
+    seq = tx.value("UPDATE memory_counters SET seq = seq + ? RETURNING seq", len(drafts)) - len(drafts)
+    space_ids = _space_ids(tx, {reader.space for each in drafts for reader in each.record.readers})
+    rows, timeline, documents, files = [], [], [], []
+    indexed: list[_Indexed] = []
+    for each, (threaded, turn) in zip(drafts, threads.append(tx, drafts), strict=True):
+        record, seq = each.record, seq + 1
+        key = threaded or seq
+        spaces = [] if record.superseded_by else [space_ids[reader.space] for reader in record.readers]
+        document = record.source and document_of(record.owner, record.namespace, record.source)
+        identity = (key, seq, record.id, space_ids[record.owner.space], ",".join(map(str, spaces)))
+        tested = (record.created_at, record.expires_at, each.facets, each.words, turn)
+        rows.append((*identity, *tested, record.tier, document, 0 if spaces and each.words else None, each.encoded))
+        timeline += [(space, record.created_at, seq, key, record.expires_at, each.facets) for space in spaces]
+        files += [(key, position, data) for position, data in each.files.items()]
+        indexed.append(_Indexed(key, seq, spaces, each.words, record))
+        if spaces:
+            documents.append(Document(key, spaces, each.terms))
+    tx.bulk("INSERT INTO memories VALUES {rows}", rows)
+    tx.bulk("INSERT INTO memory_timeline VALUES {rows}", timeline)
+    tx.bulk("INSERT INTO memory_files VALUES {rows}", files)
+    tx.sql.search.add(documents)
+    _count(tx, indexed, 1)
+    _announce(tx, "memory.item.stored", [each.record for each in drafts])
+    tx.signal(CHANGED, True)
+
+
+def supersede(tx: Transaction, keys: Sequence[int], successor: str, *, folded: bool = False) -> None:
+    """Take memories out of searches and lists. They can still be got by id until they expire."""
+    if found := _load(tx, keys):
+        _unindex(tx, found)
+    for each in found:
+        record = structs.replace(each.record, superseded_by=successor, folded=folded)
+        tx.run("UPDATE memories SET spaces = '', model = NULL, record = ? WHERE key = ?", json.encode(record), each.key)
+
+
+def delete(tx: Transaction, keys: Sequence[int], event: str = "memory.item.forgotten") -> list[Record]:
+    """Delete memories with their terms, vectors and attachments. Returns those that were there."""
+    if not (found := _load(tx, keys)):
+        return []
+    rows = [(each.key,) for each in found]
+    with tx.sql.search.erasing():
+        _unindex(tx, found)
+        tx.bulk("DELETE FROM memory_files WHERE key IN (VALUES {rows})", rows)
+        tx.bulk("DELETE FROM memories WHERE key IN (VALUES {rows})", rows)
+    threads.drop_empty(tx, [each.key for each in found])
+    records = [each.record for each in found]
+    _announce(tx, event, records)
+    return records
+
+
+def forget(tx: Transaction, keys: Sequence[int]) -> int:
+    """Delete memories, and any summary that one was folded into. That summary's other sources come back."""
+    records = delete(tx, keys)
+    count = len(records)
+    for summary_id, owner in {record.superseded_by: record.owner for record in records if record.folded}.items():
+        for summary in _load(tx, tx.column("SELECT key FROM memories WHERE id = ?", summary_id)):
+            sources = _load(tx, _own_keys(tx, owner, (summary.record.metadata or {}).get("folded", ()), strict=False))
+            files = [files_of(tx, source.key) for source in sources]
+            count += len(delete(tx, [summary.key]))
+            delete(tx, [source.key for source in sources], "")
+            restored = [structs.replace(source.record, superseded_by=None, folded=False) for source in sources]
+            insert(tx, list(map(draft, restored, files)))
+    return count
+
+
+def _own_keys(reader: Reader, owner: Audience, ids: Sequence[str], *, strict: bool = True) -> list[int]:
+    rows = reader.bulk(
+        "SELECT memories.id, key, name FROM memories JOIN memory_spaces ON owner = memory_spaces.id"
+        " WHERE memories.id IN (VALUES {rows})",
+        [(each,) for each in ids],
+    )
+    keys = {found: key for found, key, space in rows if space == owner.space}
+    if strict and (missing := [each for each in ids if each not in keys]):
+        raise NotFound(f"`supersedes` names {missing[0]!r}, which is not one of this agent's own memories")
+    return list(keys.values())
+
+
+def _load(reader: Reader, keys: Sequence[int]) -> list[_Indexed]:
+    rows = reader.bulk(
+        "SELECT key, seq, spaces, words, record FROM memories WHERE key IN (VALUES {rows})", [(k,) for k in set(keys)]
+    )
+    return [
+        _Indexed(key, seq, json.decode(f"[{spaces}]"), words, decode_record(record))
+        for key, seq, spaces, words, record in sorted(rows)
+    ]
+
+
+def _unindex(tx: Transaction, found: list[_Indexed]) -> None:
+    tx.bulk(
+        "DELETE FROM memory_timeline WHERE (space, created_at, seq) IN (SELECT * FROM (VALUES {rows}) AS gone)",
+        [(space, each.record.created_at, each.seq) for each in found for space in each.spaces],
+    )
+    tx.sql.search.remove([(each.key, each.spaces) for each in found if each.spaces])
+    _count(tx, found, -1)
+    tx.signal(CHANGED, False)
+
+
+def _count(tx: Transaction, memories: list[_Indexed], sign: int) -> None:
+    counts: Counter[int] = Counter()
+    words: Counter[int] = Counter()
+    for each in memories:
+        for space in each.spaces:
+            counts[space] += sign
+            words[space] += sign * each.words
+    for space, count in counts.items():
+        tx.run("UPDATE memory_spaces SET count = count + ?, words = words + ? WHERE id = ?", count, words[space], space)
+
+
+def _space_ids(tx: Transaction, names: set[str]) -> dict[str, int]:
+    rows = tx.bulk("SELECT name, id FROM memory_spaces WHERE name IN (VALUES {rows})", [(name,) for name in names])
+    ids = {row[0]: row[1] for row in rows}
+    for name in sorted(names - ids.keys()):
+        ids[name] = tx.value("UPDATE memory_counters SET space = space + 1 RETURNING space")
+        tx.run("INSERT INTO memory_spaces VALUES (?, ?, 0, 0)", ids[name], name)
+    return ids
+
+
+def _announce(tx: Transaction, event: str, records: list[Record]) -> None:
+    """Tell those who may read the memories of their ids, and nothing more."""
+    groups: defaultdict[tuple[Audience, ...], list[str]] = defaultdict(list)
+    for record in records if event else ():
+        groups[tuple(record.readers)].append(record.id)
+    for readers, ids in groups.items():
+        owner = readers[0]
+        audience = [reader.agent_id or reader.space for reader in readers]
+        tx.emit(event, {"ids": ids}, source=owner.agent_id, scope=owner.scope_id, audience=audience)
