@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from map_schemas import agents as wire
 from map_server.caller import Caller
+from map_server.directory import queries
 from map_server.directory.directory import Directory
 from map_server.directory.records import AgentRecord
 from map_server.extension import Call, Extension
@@ -28,10 +28,10 @@ def page_of_agents(node: Node, caller: Caller, params: wire.ListParams) -> wire.
     def matches() -> Iterator[wire.Agent]:
         for index in range(bisect_right(ids, params.cursor or ""), len(ids)):
             record = node.directory.agents[ids[index]]
-            if _matches_record(record, wanted) and node.access.sees_agent(caller, record.id):
+            if _may_match(record, wanted) and node.access.sees_agent(caller, record.id):
                 # Relations are tested on what the caller may know, or a filter could reveal them.
                 agent = node.access.describe(caller, record)
-                if _matches_relations(agent, wanted):
+                if queries.matches(agent, wanted):
                     yield agent
 
     found, more = take_page(matches(), params.limit)
@@ -69,15 +69,7 @@ def graph(call: Call, params: wire.GraphParams) -> wire.Graph:
         roots = [agent.id for agent in directory.agents.values() if agent.profile.parent is None]
     ids = [i for root in roots for i in (root, *directory.descendants(root, params.depth))]
     nodes = {i: access.describe(caller, directory.agents[i]) for i in access.visible(caller, ids)}
-    edges = [(node.parent, node.id, "parent-child") for node in nodes.values() if node.parent]
-    if params.include_relationships:
-        for node in nodes.values():
-            for relation in node.relationships or ():
-                # An edge of supervision runs from the supervisor.
-                ends = (relation.agent_id, node.id) if relation.type == "supervisor" else (node.id, relation.agent_id)
-                edges.append((*ends, "supervisor" if relation.type == "supervised" else relation.type))
-    within = [wire.Edge(*edge) for edge in dict.fromkeys(edges) if edge[0] in nodes and edge[1] in nodes]
-    return wire.Graph(list(nodes.values()), within)
+    return wire.Graph(list(nodes.values()), queries.edges_between(nodes, params.include_relationships))
 
 
 def _candidates(directory: Directory, wanted: wire.AgentFilter) -> list[str]:
@@ -98,31 +90,6 @@ def _candidates(directory: Directory, wanted: wire.AgentFilter) -> list[str]:
     return sorted({agent_id for group in narrowest for agent_id in group})
 
 
-def _matches_record(agent: AgentRecord, wanted: wire.AgentFilter) -> bool:
-    profile = agent.profile
-    descriptor = profile.capability_descriptor or {}
-    return (
-        (not wanted.states or agent.state in wanted.states)
-        and (not wanted.roles or profile.role in wanted.roles)
-        and (not wanted.scopes or any(scope in wanted.scopes for scope in agent.scopes))
-        and wanted.parent in (None, profile.parent)
-        and wanted.online in (None, agent.online)
-        and wanted.owner_id in (None, agent.owner if agent.online else None)
-        and wanted.persistent_id in (None, (profile.persistent_identity or {}).get("persistentId"))
-        and (not wanted.capability_id or wanted.capability_id in _listed(descriptor.get("capabilities"), "id"))
-        and (not wanted.accepts or wanted.accepts in _listed(descriptor.get("accepts"), "contentType"))
-        and (not wanted.tags or any(tag in wanted.tags for tag in _listed(descriptor.get("tags"), "")))
-    )
-
-
-def _matches_relations(agent: wire.Agent, wanted: wire.AgentFilter) -> bool:
-    return (
-        (not wanted.scopes or any(scope in wanted.scopes for scope in agent.scopes))
-        and wanted.parent in (None, agent.parent)
-        and wanted.has_children in (None, bool(agent.children))
-    )
-
-
-def _listed(items: object, key: str) -> list[Any]:
-    """A descriptor is the agent's own JSON, so any part of it may have another shape."""
-    return [item.get(key) if isinstance(item, dict) else item for item in items] if isinstance(items, list) else []
+def _may_match(record: AgentRecord, wanted: wire.AgentFilter) -> bool:
+    """The quick tests, which spare describing most agents."""
+    return (not wanted.states or record.state in wanted.states) and wanted.online in (None, record.online)

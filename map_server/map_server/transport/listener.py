@@ -51,6 +51,14 @@ class Listener:
         # The Host header is not consulted: a page could make its own name point at this machine.
         return "*" in self._settings.allow_origins or origin.lower() in self._origins
 
+    def trust_anchor(self) -> str | None:
+        """What a client can pin, as PEM: the node's own authority, since its certificate is new at each start."""
+        if self.certificate is None or self._settings.tls_cert:
+            return self.certificate
+        from map_server.transport import tls
+
+        return tls.authority_certificate(self._folder).decode()
+
     async def bind(self, accept: Callable[[], asyncio.Protocol]) -> None:
         """Take the port, so that a taken one is known early. Nothing is accepted until `serve`."""
         settings = self._settings

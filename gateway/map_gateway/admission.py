@@ -1,0 +1,101 @@
+"""Finds the local recipients of a peer's message. A refusal names them only as the peer did."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec import UNSET, Raw, structs
+
+from map_gateway.envelopes import Opened
+from map_gateway.exposure import Shown, guest
+from map_gateway.roster import Peer
+from map_gateway.sending import check_crossing, make_entry
+from map_schemas.addresses import GATEWAY, Address, parse_address
+from map_schemas.agents import ENDED_STATES
+from map_schemas.errors import (
+    AddressNotFound,
+    AgentNotFound,
+    DeliveryFailed,
+    PermissionDenied,
+    RouteRejected,
+    ScopeNotFound,
+    Terminated,
+)
+from map_schemas.messages import Envelope, MessageMeta
+from map_server.caller import Caller
+from map_server.delivery.posting import Posting
+from map_server.delivery.router import read_meta
+from map_server.ids import now_ms
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+_NO_META = MessageMeta()
+
+
+def local_id(source: str, envelope_id: str) -> str:
+    """A message's id here. It starts with its system's, so no peer can choose one that another message has."""
+    return envelope_id if envelope_id.startswith(f"{source}:") else f"{source}:{envelope_id}"
+
+
+def admit(gateway: Gateway, source: Peer, opened: Opened, offset_ms: int) -> tuple[Posting, bool]:
+    """The message, ready to commit; and whether its sender waits for confirmation."""
+    node, letter, routing = gateway.node, opened.letter, opened.routing
+    address = parse_address(bytes(letter.to))
+    if address.system not in (None, gateway.id):
+        raise RouteRejected(f"the message is addressed to {address.system!r}, but its envelope to {gateway.id!r}")
+    address = Address("broadcast") if address.form == "federation" else structs.replace(address, system=None)
+    meta = _NO_META if letter.meta is UNSET else read_meta(letter.meta)
+    check_crossing(address, meta)
+    caller, shown = guest(source, letter.sender or GATEWAY), Shown(node, source)
+    assert routing.id is not None
+    sent_at = routing.origin_timestamp or routing.timestamp or now_ms()
+    message = Envelope(
+        local_id(source.id, routing.id), caller.name, Raw(letter.to), sent_at, letter.payload, letter.meta
+    )
+    entry = make_entry(message, meta)
+    entry.timestamp = now_ms()
+    if meta.ttl_ms is not None:
+        entry.expires_at = sent_at - offset_ms + int(meta.ttl_ms)
+    if address.form in ("agent", "agents"):
+        entry.delivered = [*dict.fromkeys(r for name in address.names for r in _named(gateway, shown, caller, name))]
+    else:
+        entry.named = False
+        if scope_id := address.names[0] if address.form == "scope" else address.within:
+            if not shown.scope(scope_id):
+                raise ScopeNotFound(f"there is no scope {scope_id!r}", scopeId=scope_id)
+            if address.form == "scope":
+                node.access.scope_to_message(caller, caller.name, scope_id)
+            entry.scope, entry.audience = scope_id, node.directory.scopes[scope_id].message_audience
+        entry.delivered = node.recipients.reachable(caller, caller.name, address)
+        is_job = meta.extras is not None and meta.extras.pick == "one"
+        if not (entry.delivered or is_job) and (address.form != "broadcast" or meta.delivery == "acknowledged"):
+            raise AddressNotFound(f"nobody in {gateway.id!r} matches the address")
+    try:
+        posting = node.router.prepare(caller, entry, address, meta)
+    except DeliveryFailed:
+        raise DeliveryFailed("a recipient is offline, and the message was to be acknowledged") from None
+    # The duplicate guard stands in for the key. A full mailbox is reported by its dead letter.
+    posting.key, posting.lone = None, False
+    return posting, meta.delivery == "acknowledged"
+
+
+def _named(gateway: Gateway, shown: Shown, caller: Caller, name: str) -> list[str]:
+    directory, settings = gateway.node.directory, gateway.settings
+    meant = shown.resolve(name)
+    if meant == GATEWAY:
+        meant_all = (
+            [settings.gateway_agent] if settings.gateway_agent else [*directory.with_role[settings.gateway_role]]
+        )
+    else:
+        meant_all = [(directory.primary_of(meant) or meant) if meant in directory.sessions else meant] if meant else []
+    found = [one for one in meant_all if one != GATEWAY and (one in directory.agents or one in directory.sessions)]
+    if not found:
+        raise AgentNotFound(f"there is no agent {name!r}", agentId=name)
+    living = [one for one in found if one not in directory.agents or directory.agents[one].state not in ENDED_STATES]
+    if not living:
+        raise Terminated(f"agent {name!r} has ended", agentId=name)
+    willing = [one for one in living if not gateway.node.access.refusal_to_message(caller, caller.name, one)]
+    if not willing:
+        raise PermissionDenied(f"{name!r} does not accept messages from {caller.system!r}")
+    return willing

@@ -1,0 +1,201 @@
+"""Questions to peers: federated methods and the presence of their callers. Unlike messages, these are never queued."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from msgspec import Meta, Raw, Struct, ValidationError, json
+
+from map_gateway.exposure import Shown, guest
+from map_gateway.link import Link, Question, read_error
+from map_gateway.roster import Peer
+from map_schemas.addresses import remote_id, split_remote_id
+from map_schemas.agents import ENDED_STATES
+from map_schemas.base import Id, Wire
+from map_schemas.errors import Exhausted, FederationUnavailable, MapError, MethodNotFound, RouteRejected
+from map_schemas.federation import RemoteCallParams, RemoteCallResult
+from map_server.caller import Caller
+from map_server.extension import Call, settled
+from map_server.ids import new_id
+from map_server.storage.transaction import Topic, Transaction
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+
+class MethodCall(Wire):
+    caller: Id
+    method: Id
+    params: Raw
+
+
+class Names(Wire):
+    names: Annotated[list[Id], Meta(max_length=10_000)]
+
+
+CALL = Question("call", MethodCall, RemoteCallResult)
+PRESENCE = Question("presence", Names, Names)
+
+
+class _Relayed(Struct):
+    """A question for the node that has the link; or, with no `ask`, its answer."""
+
+    id: str
+    peer: str
+    ask: str | None
+    body: bytes
+    error: dict[str, Any] | None = None
+
+
+_RELAYED = Topic("federation.relayed", _Relayed)
+_GUEST = Topic("federation.guest", tuple[str, bool | None])
+
+_ANSWER_SECONDS = 25
+_DIAL_SECONDS = 2
+_PRESENCE_SECONDS = 0.5
+_NAMES_AT_ONCE = 100
+_FORGET_ABSENT_MS = 86_400_000
+
+
+class Calls:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._guests: dict[str, bool] = {}
+        self._relayed: dict[str, asyncio.Future[Raw]] = {}
+        gateway.store.on(_RELAYED, self._relay)
+
+    async def load(self) -> None:
+        rows = await self._gateway.store.write(lambda tx: tx.all("SELECT id, present FROM federation_guests"))
+        self._guests = {name: bool(present) for name, present in rows}
+        self._gateway.store.on(_GUEST, self._guest_changed)
+
+    # Asking
+
+    async def ask(self, peer: Peer, question: Question[P, R], body: P) -> R:
+        gateway = self._gateway
+        if peer.hop != peer.id:
+            raise RouteRejected(f"{peer.id!r} is reached through {peer.hop!r}, which forwards only messages")
+        if not peer.settings.connection.auto_connect:
+            await gateway.links.demand(peer, _DIAL_SECONDS)
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                if link := gateway.links.here.get(peer.id):
+                    return await link.ask(question, body)
+                if not gateway.links.is_up(peer.id):
+                    raise gateway.links.down(peer.id)
+                return question.decode_answer(await self._ask_another_node(peer.id, question.name, json.encode(body)))
+        except (TimeoutError, ValidationError):
+            raise FederationUnavailable(f"{peer.id!r} gave no answer in {_ANSWER_SECONDS} s") from None
+
+    async def _ask_another_node(self, peer_id: str, name: str, body: bytes) -> Raw:
+        store, relayed = self._gateway.store, _Relayed(new_id("q"), peer_id, name, body)
+        self._relayed[relayed.id] = store.loop.create_future()
+        try:
+            await store.write(lambda tx: tx.signal(_RELAYED, relayed))
+            return await self._relayed[relayed.id]
+        finally:
+            del self._relayed[relayed.id]
+
+    def _relay(self, relayed: _Relayed) -> None:
+        gateway = self._gateway
+
+        async def pass_on(link: Link, name: str) -> None:
+            answer = _Relayed(relayed.id, relayed.peer, None, b"")
+            try:
+                answer.body = bytes(await link.ask_raw(name, Raw(relayed.body)))
+            except MapError as refusal:
+                answer.error = refusal.to_wire()
+            with suppress(Exhausted):
+                await gateway.store.write(lambda tx: tx.signal(_RELAYED, answer))
+
+        if relayed.ask is not None:
+            link, peer = gateway.links.here.get(relayed.peer), gateway.roster.peers.get(relayed.peer)
+            if link and peer and peer.record.node == gateway.node.id:
+                gateway.node.spawn(pass_on(link, relayed.ask))
+        elif (waiter := self._relayed.get(relayed.id)) and not waiter.done():
+            waiter.set_exception(read_error(relayed.error)) if relayed.error else waiter.set_result(Raw(relayed.body))
+
+    async def call(self, caller: Caller, params: RemoteCallParams) -> RemoteCallResult:
+        node, peer = self._gateway.node, self._gateway.roster.find(params.system_id)
+        sender = caller.name if params.sender is None else caller.require_agent(params.sender)
+        if route := node.routes.get(params.method):
+            caller.require(route.method.needs, params.method)
+        return await self.ask(peer, CALL, MethodCall(Shown(node, peer).alias(sender), params.method, params.params))
+
+    # Answering
+
+    async def serve(self, peer_id: str, asked: MethodCall) -> RemoteCallResult:
+        gateway, peer = self._gateway, self._gateway.roster.find(peer_id)
+        route = gateway.node.routes.get(asked.method)
+        if route is None or not route.method.federated:
+            gateway.audit_refusal(peer_id, f"a call of {asked.method}, which is not federated")
+            raise MethodNotFound(f"{gateway.id!r} has no federated method {asked.method!r}")
+        gateway.roster.spend(peer)
+        try:
+            params = route.decode(asked.params)
+        except ValidationError as error:
+            params = route.recover(asked.params, error)
+        caller = guest(peer, asked.caller, frozenset([route.needs]))
+        if not self._guests.get(caller.name):
+            await gateway.store.write(_note_guests, {caller.name: True})
+        # Shielded, so that a link which breaks does not leave the handler half done.
+        result = await asyncio.shield(settled(route.handler(Call(gateway.node, caller), params)))
+        return RemoteCallResult(Raw(json.encode(result)))
+
+    async def present(self, peer_id: str, asked: Names) -> Names:
+        directory = self._gateway.node.directory
+        shown = Shown(self._gateway.node, self._gateway.roster.find(peer_id))
+
+        def is_here(name: str) -> bool:
+            local = shown.resolve(name) or ""
+            agent = directory.agents.get(local)
+            return directory.is_online(local) and not (agent and agent.state in ENDED_STATES)
+
+        return Names([*filter(is_here, asked.names)])
+
+    # Presence
+
+    def is_present(self, name: str) -> bool:
+        return self._guests.get(name, False) and self._gateway.links.is_up(split_remote_id(name)[0])
+
+    async def poll_presence(self, link: Link) -> None:
+        prefix = remote_id(link.peer, "")
+        while True:
+            names = [name.removeprefix(prefix) for name in self._guests if name.startswith(prefix)]
+            for start in range(0, len(names), _NAMES_AT_ONCE):
+                asked = names[start : start + _NAMES_AT_ONCE]
+                here = set((await link.ask(PRESENCE, Names(asked))).names)
+                reported = {prefix + name: name in here for name in asked}
+                if changed := {name: now for name, now in reported.items() if self._guests.get(name, now) != now}:
+                    with suppress(Exhausted):
+                        await self._gateway.store.write(_note_guests, changed)
+            await asyncio.sleep(_PRESENCE_SECONDS)
+
+    def forget(self, peer_id: str) -> None:
+        prefix = remote_id(peer_id, "")
+        self._guests = {name: present for name, present in self._guests.items() if not name.startswith(prefix)}
+
+    def _guest_changed(self, change: tuple[str, bool | None]) -> None:
+        name, present = change
+        if present is None:
+            self._guests.pop(name, None)
+        else:
+            self._guests[name] = present
+
+
+def _note_guests(tx: Transaction, presence: dict[str, bool]) -> None:
+    for name, present in presence.items():
+        tx.run(
+            "INSERT INTO federation_guests VALUES (?, ?, ?)"
+            " ON CONFLICT (id) DO UPDATE SET present = excluded.present, since = excluded.since",
+            *(name, int(present), tx.now),
+        )
+        tx.signal(_GUEST, (name, present))
+    gone = "DELETE FROM federation_guests WHERE present = 0 AND since < ? RETURNING id"
+    for name in tx.column(gone, tx.now - _FORGET_ABSENT_MS):
+        tx.signal(_GUEST, (name, None))

@@ -1,0 +1,234 @@
+"""Events across a link. Each side asks for the other's, and commits them with its cursor, so an outage loses none.
+
+The log is filtered as it is read, under the policy of that moment. Ids and cursors are encrypted, since the gaps
+between places in the log would tell how much is hidden.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta, Raw, convert, json
+
+from map_gateway.exposure import Shown, conceal, reveal
+from map_gateway.link import Link, Question
+from map_gateway.roster import Peer
+from map_schemas.addresses import GATEWAY, REMOTE_PREFIX, remote_id
+from map_schemas.agents import Agent
+from map_schemas.base import Id, Millis, Wire
+from map_schemas.errors import Exhausted
+from map_schemas.events import OVERFLOW
+from map_schemas.federation import PEER_EVENT_PREFIX, PeerEvent
+from map_server.events import positions
+from map_server.events.filters import Subject, Types, concerned
+from map_server.ids import RESERVED_PREFIXES
+from map_server.log import chunks
+from map_server.log.entries import Chunk, EventEntry, MessageEntry, Signal
+from map_server.storage.transaction import Reader, Transaction
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+
+class Forwarded(Wire):
+    id: Id
+    type: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}$(?!\n)")]
+    timestamp: Millis
+    source: Id | None = None
+    data: Raw = Raw(b"null")
+
+
+class EventQuery(Wire):
+    after: Id | None = None
+
+
+class EventPage(Wire):
+    events: list[Forwarded]
+    cursor: Id | None = None
+
+
+EVENTS = Question("events", EventQuery, EventPage)
+
+_WAIT_SECONDS = 20
+_GATHER_SECONDS = 0.02
+_READ_BYTES = 128 * 1024
+# These are about other peers, or about this system's own rules and machines.
+_NEVER = re.compile(r"federation|permissions_|agent_environment_changed|message_failed")
+_CONNECTION_FIELDS = ("ownerId", "previousOwner")
+
+
+class Events:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._news = asyncio.Event()
+        gateway.store.follow(self._follow)
+
+    def _follow(self, chunk: Chunk) -> None:
+        if self._gateway.roster.peers:
+            self._news.set()
+            self._news.clear()
+
+    # Asking
+
+    async def pull(self, link: Link) -> None:
+        store = self._gateway.store
+        while True:
+            try:
+                after = await store.read(_cursor, link.peer)
+                page = await link.ask(EVENTS, EventQuery(after))
+                if page.events or page.cursor != after:
+                    await store.write(_log_page, link.peer, after, page)
+            except Exhausted:
+                await asyncio.sleep(1)
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    # Answering
+
+    async def page(self, peer_id: str, query: EventQuery) -> EventPage:
+        """Waits for a while if there is nothing new."""
+        store, roster = self._gateway.store, self._gateway.roster
+        secret = roster.find(peer_id).record.secret
+        position = int.from_bytes((reveal(secret, b"cursor", query.after or "") or b"")[:8])
+        position = 0 if position > positions.end_of(store.head) else position  # The database was restored.
+        events: list[Forwarded] = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_SECONDS):
+                while not events:
+                    start = roster.find(peer_id).record.events_from
+                    if start is None or (position := max(position, start)) >= positions.end_of(store.head):
+                        await self._news.wait()
+                        await asyncio.sleep(_GATHER_SECONDS)
+                    else:
+                        events, position = await self._read(peer_id, position)
+        cursor = conceal(secret, b"cursor", position.to_bytes(8) + secrets.token_bytes(8)) if position else query.after
+        return EventPage(events, cursor)
+
+    async def _read(self, peer_id: str, after: int) -> tuple[list[Forwarded], int]:
+        gateway, node = self._gateway, self._gateway.node
+        head = gateway.store.head
+        stretch, oldest = await gateway.store.read(_read_stretch, positions.next_seq(after), head)
+        types = Types(gateway.roster.find(peer_id).events, None, node.settings.visibility.events)
+        wanted = [
+            (seq, chunk.time, entry)
+            for chunk in stretch
+            for seq, entry in enumerate(chunk.entries, chunk.first)
+            if not isinstance(entry, Signal) and 2 * seq > after and _is_wanted(entry, types)
+        ]
+        await node.directory.recall({name for *_, entry in wanted for name in _names(entry) if _is_id(name)})
+        peer, link = gateway.roster.find(peer_id), gateway.links.here.get(peer_id)
+        if not peer.events or link is None:
+            return [], after
+        types, shown = Types(peer.events, None, node.settings.visibility.events), Shown(node, peer)
+        events = [_lost(peer, after, gateway.clock())] if after < oldest else []
+        limits = link.terms.limits
+        room = limits.message_bytes - 1024
+        for seq, time, entry in wanted:
+            found = [
+                Forwarded(_event_id(peer, 2 * seq + n), kind, time, source, Raw(json.encode(data)))
+                for n, (kind, source, data) in enumerate(self._as_seen(shown, entry))
+                if types[kind]
+            ]
+            if limits.problem(written := json.encode(found), 1024, 4):
+                found = [_lost(peer, 2 * seq, time)]
+            if (room := room - len(written)) < 0 and events:
+                return events, 2 * seq - 1
+            events += found
+        return events, positions.end_of(stretch[-1].last if stretch else head)
+
+    def _as_seen(self, shown: Shown, entry: Subject) -> Iterator[tuple[str, str | None, object]]:
+        if entry.audience is not None or (entry.scope is not None and not shown.scope(entry.scope)):
+            return
+        if isinstance(entry, MessageEntry):
+            yield from _message_events(shown, entry)
+            return
+        if not all(map(shown.agent, entry.agents)):
+            return
+        data = json.decode(entry.data, type=dict[str, Raw]) if entry.type.startswith("agent") else None
+        if data is not None and data.keys() >= {"agentId"}:
+            fields: dict[str, object] = {key: value for key, value in data.items() if key not in _CONNECTION_FIELDS}
+            if "agent" in data:
+                fields["agent"] = shown.redact(convert(json.decode(data["agent"]), Agent))
+            yield entry.type, entry.source if shown.agent(entry.source or "") else None, fields
+        elif not any(self._is_hidden(shown, name) for name in _names(entry)):
+            # Any extension can add an event, so its data is searched for ids rather than trusted to declare them.
+            yield entry.type, entry.source, Raw(entry.data)
+
+    def _is_hidden(self, shown: Shown, name: str) -> bool:
+        directory = self._gateway.node.directory
+        if name.startswith(RESERVED_PREFIXES):
+            return not name.startswith(remote_id(shown.peer.id, ""))
+        if name in directory.scopes and not shown.scope(name):
+            return True
+        return directory.known(name) is not None and not shown.agent(name)
+
+
+def _message_events(shown: Shown, entry: MessageEntry) -> Iterator[tuple[str, str, object]]:
+    """Who wrote to whom, and never what."""
+    everyone = [*entry.delivered, *entry.queued]
+    recipients = [*filter(shown.agent, everyone)]
+    if not (shown.agent(entry.sender) and recipients) or (entry.named and len(recipients) < len(everyone)):
+        return
+    # A local id counts the node's messages, hidden ones too.
+    about = {"messageId": conceal(shown.peer.record.secret, b"message", entry.id.encode()), "from": entry.sender}
+    about |= {"scopeId": entry.scope} if entry.scope else {}
+    if not entry.again:
+        yield "message_sent", entry.sender, {**about, "to": {"agents": recipients}, "timestamp": entry.timestamp}
+    if delivered := [*filter(shown.agent, entry.delivered)]:
+        yield "message_delivered", entry.sender, {**about, "deliveredTo": delivered, "timestamp": entry.timestamp}
+
+
+def _is_wanted(entry: Subject, types: Types) -> bool:
+    if isinstance(entry, EventEntry):
+        return types[entry.type] and not _NEVER.match(entry.type)
+    return not entry.sender.startswith(REMOTE_PREFIX) and (types["message_sent"] or types["message_delivered"])
+
+
+def _names(entry: Subject) -> Iterator[str]:
+    """Every string in an entry that could be an id."""
+    yield from concerned(entry)
+    if isinstance(entry, EventEntry):
+        pending: list[Any] = [entry.source, json.Decoder(float_hook=lambda text: None).decode(entry.data)]
+        while pending:
+            match pending.pop():
+                case str(text):
+                    yield text
+                case dict(fields):
+                    pending += [*fields, *fields.values()]
+                case list(items):
+                    pending += items
+
+
+def _is_id(name: str) -> bool:
+    return len(name) <= 256 and "\0" not in name
+
+
+def _event_id(peer: Peer, position: int) -> str:
+    return conceal(peer.record.secret, b"event", position.to_bytes(8))
+
+
+def _lost(peer: Peer, position: int, time: int) -> Forwarded:
+    data = {"recommendation": "Events were too old or too large to forward. Read the present state again."}
+    return Forwarded(_event_id(peer, position), OVERFLOW, time, None, Raw(json.encode(data)))
+
+
+def _read_stretch(reader: Reader, first: int, head: int) -> tuple[list[Chunk], int]:
+    return chunks.read(reader, first, head, _READ_BYTES), positions.end_of(chunks.read_head(reader).trimmed_seq)
+
+
+def _cursor(reader: Reader, peer_id: str) -> str | None:
+    found: str | None = reader.value("SELECT event_cursor FROM federation_peers WHERE system_id = ?", peer_id)
+    return found
+
+
+def _log_page(tx: Transaction, peer_id: str, after: str | None, page: EventPage) -> None:
+    if _cursor(tx, peer_id) != after:
+        return  # Another link has logged these.
+    tx.run("UPDATE federation_peers SET event_cursor = ? WHERE system_id = ?", page.cursor, peer_id)
+    for event in page.events:
+        source = remote_id(peer_id, event.source or GATEWAY)
+        tx.emit(PEER_EVENT_PREFIX + event.type, PeerEvent(peer_id, event), source=source)

@@ -1,0 +1,161 @@
+"""How two nodes prove to each other who they are: two calls of `map/federation/connect`.
+
+In the first they swap hellos, each with a fresh nonce, and the called side signs both. Only once that proof holds does
+the dialler sign too, and show its credential or its invite.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
+from weakref import WeakKeyDictionary
+
+from msgspec import UNSET, Meta, Raw, UnsetType, ValidationError, json
+
+from map_gateway import pairing
+from map_gateway.keys import follow, framed, verifies
+from map_gateway.link import FrameLimits, Terms
+from map_gateway.receiving import check_clock
+from map_gateway.roster import Peer
+from map_schemas.base import PROTOCOL_VERSION, Id, Millis, Wire
+from map_schemas.errors import FederationAuthFailed, InvalidParams
+from map_schemas.federation import (
+    Challenge,
+    Exposure,
+    FederationConnectParams,
+    FederationConnectResult,
+    KeyChain,
+    LinkOffer,
+    NoCommonVersion,
+    SystemName,
+)
+from map_server.rpc.connection import Connection
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+LINK_VERSIONS = [1]
+PROTOCOL_VERSIONS: list[int | str] = [PROTOCOL_VERSION, "2025-01-01"]
+METHODS = ["bearer", "api-key", "mtls", "oauth2"]
+
+Connect = Callable[[FederationConnectParams], Awaitable[FederationConnectResult]]
+
+
+class Hello(Wire):
+    versions: Annotated[list[int], Meta(max_length=100)]
+    system_id: SystemName
+    target: SystemName
+    nonce: Id
+    time: Millis
+    public_key: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{43}$(?!\n)")]
+    key_chain: KeyChain
+    limits: FrameLimits
+
+
+def check_version(offered: int | str | None) -> None:
+    if offered is not None and offered not in (*PROTOCOL_VERSIONS, str(PROTOCOL_VERSION)):
+        raise NoCommonVersion(
+            f"no common protocol version: {offered!r} was offered, and this system speaks {PROTOCOL_VERSION}",
+            supported=PROTOCOL_VERSIONS,
+        )
+
+
+def transcript(signer: str, dialler_hello: bytes, called_hello: bytes) -> bytes:
+    return framed("map-link-1", signer, dialler_hello, called_hello)
+
+
+class _Versions(Wire):
+    versions: list[int]
+
+
+def _read_hello(written: Raw | UnsetType) -> tuple[bytes, Hello]:
+    data = b"null" if written is UNSET else bytes(written)
+    try:
+        if set(versions := json.decode(data, type=_Versions).versions).isdisjoint(LINK_VERSIONS):
+            message = f"no common protocol version: one side's links speak {versions[:10]}, the other's {LINK_VERSIONS}"
+            raise NoCommonVersion(message, supported=LINK_VERSIONS)
+        return data, json.decode(data, type=Hello)
+    except ValidationError as error:
+        raise InvalidParams(f"wrong `x-link.hello`: {error}") from None
+
+
+class Handshakes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._begun: WeakKeyDictionary[Connection, tuple[bytes, Hello, bytes]] = WeakKeyDictionary()
+
+    def _hello(self, target: str) -> bytes:
+        gateway, identity, limits = self._gateway, self._gateway.identity, self._gateway.node.settings.limits
+        frames = FrameLimits(limits.message_bytes, limits.nesting)
+        nonce, now = secrets.token_urlsafe(24), gateway.clock()
+        return json.encode(
+            Hello(LINK_VERSIONS, gateway.id, target, nonce, now, identity.public_key, identity.chain, frames)
+        )
+
+    def _check_key(self, peer: Peer, hello: Hello) -> bool:
+        """Whether a hello's key is the pinned one, or its successor. False if none is pinned, and none need be."""
+        pins = follow(peer.id, peer.record.pins, hello.key_chain)
+        if not pins and not peer.settings.require_signature:
+            return False
+        if not pins or pins[-1].public_key != hello.public_key:
+            raise FederationAuthFailed(f"the key of {peer.id!r} is not the one that is pinned for it")
+        return True
+
+    async def dial(
+        self, peer: Peer, connect: Connect, invite: pairing.Invite | None
+    ) -> tuple[Terms, Hello, Exposure | None]:
+        gateway = self._gateway
+        gateway.require_own_key()
+        ours = self._hello(peer.id)
+        params = FederationConnectParams(gateway.id, protocol_version=PROTOCOL_VERSION, link=LinkOffer(Raw(ours)))
+        offer = (await connect(params)).link
+        if offer is None:
+            raise NoCommonVersion(f"no common protocol version: the server of {peer.id!r} does not offer signed links")
+        theirs, hello = _read_hello(offer.hello)
+        if hello.system_id != peer.id:
+            raise FederationAuthFailed(f"{peer.endpoint} is the system {hello.system_id!r}, not {peer.id!r}")
+        if not verifies(hello.public_key, offer.proof, transcript("called", ours, theirs)):
+            raise FederationAuthFailed(f"{peer.id!r} did not prove that it has its key")
+        if invite is None:
+            self._check_key(peer, hello)
+        elif not invite.names_key(hello.public_key):
+            raise FederationAuthFailed(f"the key of {peer.id!r} is not the invite's; ask for a new invite")
+        check_clock(peer.id, hello.time - gateway.clock(), gateway.settings.max_clock_skew)
+        proof = gateway.identity.sign(transcript("dialler", ours, theirs))
+        params.link = LinkOffer(proof=proof, invite=invite.secret if invite else None)
+        params.auth, params.system_info = await gateway.credentials.present(peer), gateway.system_info()
+        params.exposure = json.decode(json.encode(peer.exposure))
+        result = await connect(params)
+        if not result.connected:
+            raise FederationAuthFailed(f"{peer.id!r} did not accept this system")
+        return Terms(peer.id, gateway.id, hello.limits, lambda: True), hello, result.exposure
+
+    def greet(self, connection: Connection, offer: LinkOffer) -> FederationConnectResult:
+        """The first call. Its answer is the same whether or not the caller is a peer."""
+        self._gateway.require_own_key()
+        theirs, hello = _read_hello(offer.hello)
+        ours = self._hello(hello.system_id)
+        self._begun[connection] = (theirs, hello, ours)
+        proof = self._gateway.identity.sign(transcript("called", theirs, ours))
+        return FederationConnectResult(False, auth_required=Challenge(METHODS, True), link=LinkOffer(Raw(ours), proof))
+
+    async def accept(self, connection: Connection, params: FederationConnectParams, offer: LinkOffer) -> Terms:
+        """The second call."""
+        gateway = self._gateway
+        if connection not in self._begun:
+            raise FederationAuthFailed("a proof must follow a hello on the same connection")
+        theirs, hello, ours = self._begun.pop(connection)
+        if (hello.system_id, hello.target) != (params.system_id, gateway.id):
+            raise FederationAuthFailed(f"the hello is not from {params.system_id!r} to {gateway.id!r}")
+        if not verifies(hello.public_key, offer.proof, transcript("dialler", theirs, ours)):
+            raise FederationAuthFailed("the proof does not match the handshake")
+        check_clock(hello.system_id, hello.time - gateway.clock(), gateway.settings.max_clock_skew)
+        if offer.invite is not None:
+            await gateway.store.write(pairing.redeem, gateway, offer.invite, hello.system_id, hello.public_key)
+        peer = gateway.roster.peers.get(hello.system_id)
+        if peer is None or peer.hop != peer.id:
+            raise FederationAuthFailed(f"{hello.system_id!r} is not a peer of {gateway.id!r}")
+        still_valid = await gateway.credentials.check(peer, connection, params.auth, self._check_key(peer, hello))
+        await gateway.follow_keys(peer.id, hello.key_chain)
+        return Terms(peer.id, peer.id, hello.limits, still_valid)

@@ -1,0 +1,231 @@
+"""Keeps one link to each peer: dials, takes over accepted ones, and records their state for every node."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from msgspec import DecodeError, json
+from websockets.exceptions import WebSocketException
+
+from map_gateway import outbox
+from map_gateway.credentials import client_context
+from map_gateway.dialling import DialledPipe
+from map_gateway.handshake import Hello
+from map_gateway.link import PING, Link, Pipe, Terms
+from map_gateway.pairing import Invite
+from map_gateway.pump import Pump
+from map_gateway.records import PeerRecord, audit, change_peer
+from map_gateway.roster import Peer
+from map_schemas.addresses import GATEWAY
+from map_schemas.base import Empty
+from map_schemas.errors import Exhausted, FederationUnavailable, MapError
+from map_schemas.federation import CONNECTED_EVENT, DISCONNECTED_EVENT, Exposure
+from map_server.rpc.connection import Connection
+from map_server.storage.engine import StorageFailure
+from map_server.storage.transaction import Topic, Transaction
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+logger = logging.getLogger("mapnode.federation")
+
+_WANTED = Topic("federation.wanted", str)
+_DIAL_SECONDS = 10
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 5.0
+_PROBE_SECONDS = 2
+
+
+class Links:
+    """Attributes:
+    here: The links that this node has, by peer.
+    accepted: The same by connection, for those that the peer dialled.
+    """
+
+    def __init__(self, gateway: Gateway) -> None:
+        self.here: dict[str, Link] = {}
+        self.accepted: WeakKeyDictionary[Connection, Link] = WeakKeyDictionary()
+        self._gateway = gateway
+        self._pumps: dict[str, Pump] = {}
+        self._diallers: dict[str, asyncio.Task[None]] = {}
+        self._wanted: dict[str, asyncio.Event] = {}
+        gateway.store.on(outbox.QUEUED, self._queued)
+        gateway.store.on(_WANTED, self._want)
+
+    def start(self) -> None:
+        self._gateway.roster.listeners.append(self._peer_changed)
+        for peer_id in self._gateway.roster.peers:
+            self._peer_changed(peer_id)
+
+    def is_up(self, peer_id: str) -> bool:
+        """On this node or another."""
+        peer = self._gateway.roster.peers.get(peer_id)
+        return peer_id in self.here or (peer is not None and peer.record.node not in (None, self._gateway.node.id))
+
+    def review(self) -> None:
+        for pump in self._pumps.values():
+            pump.review()
+
+    async def demand(self, peer: Peer, seconds: float) -> None:
+        """Have the peer dialled now, whatever its settings say about when. Raises FederationUnavailable."""
+        if not self.is_up(peer.hop) and self._gateway.roster.find(peer.hop).endpoint:
+            await self._gateway.store.write(lambda tx: tx.signal(_WANTED, peer.hop))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while not self.is_up(peer.hop):
+                        await asyncio.sleep(0.02)
+        if not self.is_up(peer.hop):
+            raise self.down(peer.hop)
+
+    def down(self, peer_id: str) -> MapError:
+        problem = self._gateway.roster.find(peer_id).record.problem or "it has not connected"
+        return FederationUnavailable(f"the link to {peer_id!r} is down: {problem}", systemId=peer_id)
+
+    def _want(self, peer_id: str) -> None:
+        if wanted := self._wanted.get(peer_id):
+            wanted.set()
+
+    def _queued(self, hop: str) -> None:
+        if pump := self._pumps.get(hop):
+            pump.wake()
+
+    def _peer_changed(self, peer_id: str) -> None:
+        peer = self._gateway.roster.peers.get(peer_id)
+        self.review()
+        if peer is None:
+            if link := self.here.get(peer_id):
+                link.close("the peer was removed")
+            if dialler := self._diallers.pop(peer_id, None):
+                dialler.cancel()
+        elif peer.endpoint and peer_id not in self._diallers:
+            self._wanted[peer_id] = asyncio.Event()
+            self._diallers[peer_id] = self._gateway.node.spawn(self._keep_dialling(peer_id))
+
+    # Dialling
+
+    async def _keep_dialling(self, peer_id: str) -> None:
+        gateway, wanted = self._gateway, self._wanted[peer_id]
+        backoff, was_up = _FIRST_BACKOFF_SECONDS, False
+        while True:
+            peer, asked = gateway.roster.peers[peer_id], wanted.is_set()
+            wanted.clear()
+            try:
+                if self.is_up(peer_id):
+                    was_up, backoff = True, max(backoff / 2, _FIRST_BACKOFF_SECONDS)
+                elif (asked or await self._is_due(peer, was_up)) and await gateway.store.engine.leads():
+                    backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+                    pipe, terms, hello, shows = await self.dial(peer)
+                    await gateway.follow_keys(peer_id, hello.key_chain)
+                    await self.adopt(pipe, terms, shows)
+                    was_up, backoff = True, min(backoff, 4 * _FIRST_BACKOFF_SECONDS)
+            except MapError as refusal:
+                if not self.is_up(peer_id):
+                    await self.note_problem(peer_id, refusal.message)
+            except StorageFailure:
+                pass  # The store reports it.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(wanted.wait(), backoff * random.uniform(0.75, 1.25))
+
+    async def _is_due(self, peer: Peer, was_up: bool) -> bool:
+        if was_up:
+            return peer.settings.connection.reconnect
+        return peer.settings.connection.auto_connect or peer.id in await self._gateway.store.read(outbox.lengths)
+
+    async def dial(self, peer: Peer, invite: Invite | None = None) -> tuple[DialledPipe, Terms, Hello, Exposure | None]:
+        node, url = self._gateway.node, peer.endpoint or ""
+        try:
+            async with asyncio.timeout(_DIAL_SECONDS):
+                context = await asyncio.to_thread(client_context, node.folder, peer) if url[:4] == "wss:" else None
+                pipe = await DialledPipe.open(url, context, node.settings.limits)
+                try:
+                    return pipe, *await self._gateway.handshakes.dial(peer, pipe.connect, invite)
+                except BaseException:
+                    pipe.close(1000, "")
+                    raise
+        except (OSError, EOFError, WebSocketException, DecodeError, ValueError) as error:
+            raise FederationUnavailable(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
+
+    # Having a link
+
+    async def adopt(self, pipe: Pipe, terms: Terms, shows: Exposure | None) -> None:
+        """Make this the link to its peer. If both sides dialled, the link of the lower system id stays."""
+        gateway = self._gateway
+        earlier = self.here.get(terms.peer)
+        if earlier and earlier.terms.dialler < terms.dialler and await _answers(earlier):
+            if isinstance(pipe, DialledPipe):
+                pipe.close(1000, "")
+            raise FederationUnavailable("the two systems are linked already")
+        peer = gateway.roster.find(terms.peer)
+        if earlier := self.here.get(peer.id):
+            earlier.close("a newer link took its place")
+        link = self.here[peer.id] = Link(pipe, terms, gateway.answerers)
+        gateway.outbox.claimed[peer.id] = outbox.EVERYTHING
+        if isinstance(pipe, Connection):
+            self.accepted[pipe] = link
+            pipe.cancel_deadline()
+            pipe.websocket.max_message_size = gateway.node.settings.limits.message_bytes
+        elif isinstance(pipe, DialledPipe):
+            link.spawn(pipe.read_into(link))
+            link.spawn(pipe.write_out())
+        pump = self._pumps[peer.id] = Pump(gateway, link)
+        for work in (pump.run(), gateway.events.pull(link), gateway.calls.poll_presence(link)):
+            link.spawn(work)
+        gateway.node.spawn(self._tend(link, peer.settings.connection.health_check_interval))
+        await gateway.store.write(self._record_up, peer.id, terms.dialler, shows)
+
+    async def _tend(self, link: Link, health_check_seconds: float) -> None:
+        gateway = self._gateway
+        try:
+            await link.watch(health_check_seconds)
+        finally:
+            link.close("the node is stopping")
+            if is_current := self.here.get(link.peer) is link:
+                del self.here[link.peer], self._pumps[link.peer]
+                gateway.outbox.claimed.pop(link.peer, None)
+        if is_current:
+            with suppress(Exhausted):
+                await gateway.store.write(record_down, link.peer, gateway.node.id, link.ended or "")
+
+    def _record_up(self, tx: Transaction, peer_id: str, dialler: str, shows: Exposure | None) -> None:
+        def change(record: PeerRecord) -> None:
+            if record.node is None:
+                tx.emit(CONNECTED_EVENT, {"systemId": peer_id}, source=GATEWAY)
+                audit(tx, "connected", peer_id, f"dialled by {dialler}")
+            record.node, record.shows, record.problem = self._gateway.node.id, shows, None
+
+        change_peer(tx, peer_id, change)
+
+    async def note_problem(self, peer_id: str, problem: str | None) -> None:
+        def change(tx: Transaction, record: PeerRecord) -> None:
+            if problem is not None and problem != record.problem:
+                logger.warning("peer %s: %s", peer_id, json.encode(problem).decode())
+                audit(tx, "problem", peer_id, problem)
+            record.problem = problem
+
+        peer = self._gateway.roster.peers.get(peer_id)
+        if peer is not None and peer.record.problem != problem:
+            with suppress(Exhausted):
+                await self._gateway.store.write(lambda tx: change_peer(tx, peer_id, partial(change, tx)))
+
+
+def record_down(tx: Transaction, peer_id: str, node_id: str, reason: str) -> None:
+    def change(record: PeerRecord) -> None:
+        if record.node == node_id:
+            record.node, record.problem = None, reason
+            tx.emit(DISCONNECTED_EVENT, {"systemId": peer_id, "reason": reason}, source=GATEWAY)
+            audit(tx, "disconnected", peer_id, reason)
+
+    change_peer(tx, peer_id, change)
+
+
+async def _answers(link: Link) -> bool:
+    try:
+        await asyncio.wait_for(link.ask(PING, Empty()), _PROBE_SECONDS)
+    except (TimeoutError, MapError):
+        return False
+    return True

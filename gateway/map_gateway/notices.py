@@ -1,0 +1,206 @@
+"""What became of a message after its peer took it: failures and confirmations, carried back hop by hop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Raw, json, structs
+
+from map_gateway.envelopes import Notice
+from map_gateway.exposure import Shown
+from map_gateway.outbox import Queues
+from map_gateway.records import audit
+from map_gateway.roster import Peer
+from map_schemas.addresses import REMOTE_PREFIX, parse_address, remote_id, split_remote_id
+from map_schemas.delivery import Failure
+from map_schemas.errors import AgentNotFound, DeliveryFailed, Exhausted, MapError, NotResponding, RouteRejected
+from map_schemas.messages import SendResult
+from map_server.delivery import dead_letters
+from map_server.delivery.acknowledgements import Acknowledgements
+from map_server.delivery.posting import Posting
+from map_server.log import chunks
+from map_server.log.entries import Chunk, EventEntry, MessageEntry
+from map_server.storage.transaction import Reader, Topic, Transaction
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+_FATE = Topic("federation.fate", str)
+_CODES = {"mailbox_full": Exhausted.code, "recipient_removed": AgentNotFound.code}
+_FATE_MS = 86_400_000
+_NOTICES_AT_ONCE = 64
+
+# A dead letter's id, recipient, reason, detail and message.
+_Letter = tuple[int, str, str, str | None, MessageEntry]
+
+
+class Notices:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._acknowledgements = Acknowledgements(gateway.store)
+        self._waiters: defaultdict[str, list[asyncio.Event]] = defaultdict(list)
+        self._letters_due = asyncio.Event()
+        gateway.store.follow(self._follow)
+        gateway.store.on(_FATE, self._wake)
+
+    def _follow(self, chunk: Chunk) -> None:
+        for entry in chunk.entries if self._gateway.roster.peers else ():
+            if type(entry) is EventEntry and entry.type == dead_letters.FAILED_EVENT:
+                if (entry.source or "").startswith(REMOTE_PREFIX):
+                    self._letters_due.set()
+                elif self._waiters:
+                    self._wake(json.decode(entry.data)["messageId"])
+
+    # At the recipient's system
+
+    async def report_dead_letters(self) -> None:
+        """Tell remote senders of their dead letters. The place reached commits with the notices."""
+        gateway = self._gateway
+        while True:
+            self._letters_due.clear()
+            try:
+                seen, letters = await gateway.store.read(_unreported)
+                if letters:
+                    await gateway.node.directory.recall({letter[1] for letter in letters})
+                    notices = [notice for letter in letters if (notice := self._about(letter))]
+                    await gateway.store.write(self._queue_reports, seen, letters[-1][0], notices)
+                    continue
+            except Exhausted:
+                await asyncio.sleep(1)
+                continue
+            await self._letters_due.wait()
+
+    def _about(self, letter: _Letter) -> Notice | None:
+        _, recipient, reason, detail, entry = letter
+        system, sender = split_remote_id(entry.sender)
+        peer = self._gateway.roster.peers.get(system)
+        if peer is None or not entry.sender.startswith(REMOTE_PREFIX):
+            return None
+        shown, name = Shown(self._gateway.node, peer), "*"
+        if entry.named:
+            names = parse_address(entry.to).names
+            name = next((one for one in names if recipient in (one, shown.resolve(one))), names[0])
+        elif shown.agent(recipient):
+            name = recipient
+        code = _CODES.get(reason, DeliveryFailed.code)
+        return Notice(
+            system, self._gateway.id, entry.id, sender, [remote_id(self._gateway.id, name)], reason, code, detail
+        )
+
+    def _queue_reports(self, tx: Transaction, seen: int, reached: int, notices: list[Notice]) -> None:
+        if tx.all("UPDATE federation_policy SET letters_seen = ? WHERE letters_seen = ? RETURNING 1", reached, seen):
+            self._queue(tx, notices)
+
+    def _queue(self, tx: Transaction, notices: list[Notice]) -> None:
+        with self._gateway.outbox.open(tx) as queues:
+            for notice in notices:
+                queues.notify(notice)
+
+    def report_confirmation(self, posting: Posting) -> None:
+        """Tell the sender of an `acknowledged` message once its recipients have confirmed it."""
+        gateway, entry = self._gateway, posting.entry
+
+        async def report() -> None:
+            posted = gateway.store.loop.create_future()
+            posted.set_result(SendResult(entry.id, None, list(entry.boxed)))
+            with suppress(MapError):  # A dead letter reports itself.
+                await self._acknowledgements.wait(posting, posted)
+                system, sender = split_remote_id(entry.sender)
+                await gateway.store.write(self._queue, [Notice(system, gateway.id, entry.id, sender, [])])
+
+        gateway.node.spawn(report())
+
+    # On the way back
+
+    def check(self, neighbour: Peer, notice: Notice) -> Notice:
+        """A notice counts only if it comes from the direction in which its message went."""
+        gateway = self._gateway
+        target, origin = gateway.roster.peers.get(notice.target), gateway.roster.peers.get(notice.origin)
+        if target is None or target.hop != neighbour.id or notice.hops > gateway.settings.max_hops:
+            raise RouteRejected(f"{neighbour.id!r} does not speak for {notice.target!r}")
+        if notice.origin != gateway.id:
+            if origin is None or not gateway.receiver.forwards(origin, target):
+                raise RouteRejected(f"{neighbour.id!r} does not speak for {notice.target!r}")
+            return structs.replace(notice, hops=notice.hops + 1)
+        inside = all(name.startswith(remote_id(target.id, "")) for name in notice.recipients)
+        if not (inside and notice.message_id.startswith(f"{gateway.id}:")):
+            raise RouteRejected("the notice is not about a message to its own system")
+        sender = Shown(gateway.node, target).resolve(notice.sender)
+        # An agent that has been hidden since it wrote is still told. The peer cannot see whether it was.
+        return structs.replace(notice, sender=sender or notice.sender)
+
+    def apply(self, tx: Transaction, queues: Queues, notice: Notice) -> None:
+        if notice.origin != self._gateway.id:
+            queues.notify(notice)
+            return
+        # Kept beside the duplicate guard, so that a send which is repeated under its key learns of it too.
+        tx.run(
+            "INSERT INTO federation_seen VALUES ('', ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            *(notice.message_id, notice.target, tx.now + _FATE_MS, json.encode(notice.reason)),
+        )
+        tx.signal(_FATE, notice.message_id)
+        if notice.reason is None:
+            return
+        audit(tx, "failed", notice.target, f"{notice.message_id}: {notice.reason}")
+        for recipient in notice.recipients:
+            to = Raw(json.encode(recipient))
+            failure = Failure(
+                notice.message_id, notice.sender, to, recipient, notice.reason, notice.code, notice.detail
+            )
+            tx.emit(
+                dead_letters.FAILED_EVENT,
+                failure,
+                source=notice.sender,
+                agents=[notice.sender],
+                audience=[notice.sender],
+            )
+
+    # At the sender's system
+
+    def _wake(self, message_id: str) -> None:
+        for changed in self._waiters.get(message_id, ()):
+            changed.set()
+
+    async def confirmed(self, posted: Awaitable[SendResult], seconds: float) -> SendResult:
+        """The result of an `acknowledged` send, once every system has reported that its recipients confirmed."""
+        result = await posted
+        message_id, changed = result.message_id, asyncio.Event()
+        systems = {split_remote_id(name)[0] for name in result.queued or ()}
+        self._waiters[message_id].append(changed)
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    changed.clear()
+                    fates = await self._gateway.store.read(_fates, message_id)
+                    if "expired" in fates.values():
+                        raise TimeoutError
+                    if failed := {name: why for name, why in fates.items() if why}:
+                        raise DeliveryFailed(f"delivery failed: {failed}", messageId=message_id, failed=failed)
+                    if systems <= fates.keys():
+                        return SendResult(message_id, result.queued or [])
+                    await changed.wait()
+        except TimeoutError:
+            raise NotResponding("timed out: the peer did not confirm", messageId=message_id) from None
+        finally:
+            self._waiters[message_id].remove(changed)
+            if not self._waiters[message_id]:
+                del self._waiters[message_id]
+
+
+def _fates(reader: Reader, message_id: str) -> dict[str, str | None]:
+    rows = reader.all("SELECT id, refusal FROM federation_seen WHERE source = '' AND target = ?", message_id)
+    return {system: json.decode(reason) for system, reason in rows} | dead_letters.reasons(reader, message_id)
+
+
+def _unreported(reader: Reader) -> tuple[int, list[_Letter]]:
+    seen: int = reader.value("SELECT letters_seen FROM federation_policy") or 0
+    rows = reader.all(
+        "SELECT id, recipient, reason, detail, entry FROM dead_letters"
+        f" WHERE id > ? AND message_id LIKE ? ORDER BY id LIMIT {_NOTICES_AT_ONCE}",
+        *(seen, "%:%"),
+    )
+    return seen, [(n, who, why, json.decode(detail), chunks.decode_message(blob)) for n, who, why, detail, blob in rows]

@@ -1,0 +1,209 @@
+"""What is owed to peers: one ordered queue for each link, in the database.
+
+An item leaves when the peer has committed it, or when it fails. A failure goes to its sender: as a dead letter here,
+or as a notice if the item was only passing through.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct, msgpack
+
+from map_gateway.envelopes import Notice, unpack
+from map_gateway.records import audit
+from map_gateway.roster import Peer, Roster
+from map_gateway.settings import Queue
+from map_schemas.addresses import GATEWAY, parse_address, remote_id
+from map_schemas.delivery import FailureReason
+from map_schemas.errors import DeliveryFailed, Exhausted
+from map_server.delivery import dead_letters
+from map_server.ids import new_id
+from map_server.log.entries import MessageEntry
+from map_server.storage.transaction import Reader, Topic, Transaction
+
+QUEUED = Topic("federation.queued", str)
+EVERYTHING = 2**62
+
+_BATCH_ITEMS = 256
+_NOTICE_LIFETIME_MS = 86_400_000
+# Notices are small, and a queue that is full is when they matter; so they have room of their own.
+_NOTICE_ROOM = 10_000
+_LONGEST_DETAIL = 2000
+
+
+class Item(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One of three things. Ours are signed as they leave, under the key and the policy of that moment.
+
+    Attributes:
+        entry: A message from this system; `to` is its address within `target`.
+        sealed: Another system's envelope, passing through.
+        notice: The fate of another system's message.
+    """
+
+    target: str
+    id: str
+    created_at: int
+    expires_at: int
+    entry: MessageEntry | None = None
+    to: bytes = b""
+    sealed: bytes | None = None
+    notice: Notice | None = None
+
+
+_encode = msgpack.Encoder().encode
+_decode = msgpack.Decoder(Item).decode
+
+
+def recipients_of(system: str, to: bytes) -> list[str]:
+    """As the sender knows them. Who is in a group is the peer's own affair."""
+    address = parse_address(to)
+    return [remote_id(system, name) for name in (address.names if address.form in ("agent", "agents") else "*")]
+
+
+class _Tally(Struct):
+    count: int
+    size: int
+    last_seq: int
+
+
+class Outbox:
+    """Attributes:
+    claimed: For each link on this node, the last item that may be on its way. Those are neither dropped nor expired.
+    """
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.claimed: dict[str, int] = {}
+
+    @contextmanager
+    def open(self, tx: Transaction) -> Iterator["Queues"]:
+        yield (queues := Queues(tx, self))
+        queues.flush()
+
+
+class Queues:
+    """The queues within one transaction. What is added is written in bulk at the end."""
+
+    def __init__(self, tx: Transaction, outbox: Outbox) -> None:
+        self._tx = tx
+        self._outbox = outbox
+        self._tallies: dict[str, _Tally] = {}
+        self._rows: list[tuple[str, int, int, int, bytes]] = []
+        self._overflowing: dict[str, Queue] = {}
+
+    def add(self, peer: Peer, item: Item) -> bool:
+        """False if the queue is full and takes nothing new. The caller then reports that."""
+        limits, tally, blob = peer.queue, self._tally(peer.hop), _encode(item)
+        if item.notice is not None:
+            if tally.count >= limits.max_queue_size + _NOTICE_ROOM:
+                return False
+        elif tally.count >= limits.max_queue_size or tally.size + len(blob) > limits.max_queue_bytes:
+            if limits.overflow_policy != "drop-oldest" or len(blob) > limits.max_queue_bytes:
+                return False
+            self._overflowing[peer.hop] = limits
+        tally.count += 1
+        tally.size += len(blob)
+        tally.last_seq += 1
+        self._rows.append((peer.hop, tally.last_seq, item.expires_at, len(blob), blob))
+        return True
+
+    def notify(self, notice: Notice, notice_id: str | None = None) -> None:
+        """Send a notice one hop towards its origin."""
+        if origin := self._outbox.roster.peers.get(notice.origin):
+            now = self._tx.now
+            notice.detail = notice.detail and notice.detail[:_LONGEST_DETAIL]
+            self.add(origin, Item(origin.hop, notice_id or new_id("n"), now, now + _NOTICE_LIFETIME_MS, notice=notice))
+
+    def fail(self, item: Item, reason: FailureReason, code: int, detail: str) -> None:
+        audit(self._tx, reason, item.target, f"{item.id}: {detail}")
+        if item.entry is not None:
+            for recipient in recipients_of(item.target, item.to):
+                dead_letters.add(self._tx, item.entry, recipient, reason, detail[:_LONGEST_DETAIL], code)
+        elif item.sealed is not None:
+            opened = unpack(item.sealed)
+            source, letter = opened.routing.source_system, opened.letter
+            recipients = recipients_of(item.target, bytes(letter.to))
+            self.notify(
+                Notice(source, item.target, item.id, letter.sender or GATEWAY, recipients, reason, code, detail)
+            )
+
+    def fail_full(self, item: Item) -> None:
+        self.fail(item, "queue_full", Exhausted.code, f"the queue for {item.target!r} is full")
+
+    def take(self, hop: str, seqs: list[int]) -> dict[int, bytes]:
+        """Remove items; gives those that were still there."""
+        rows = self._tx.bulk(
+            "DELETE FROM federation_outbox WHERE (hop, seq) IN (SELECT * FROM (VALUES {rows}) AS done)"
+            " RETURNING seq, item",
+            [(hop, seq) for seq in seqs],
+        )
+        tally = self._tally(hop)
+        tally.count -= len(rows)
+        tally.size -= sum(len(blob) for _, blob in rows)
+        return {row[0]: row[1] for row in rows}
+
+    def take_items(self, hop: str, seqs: list[int]) -> list[Item]:
+        return [_decode(blob) for _, blob in sorted(self.take(hop, seqs).items())]
+
+    def expire(self, hop: str, now: int) -> None:
+        for item in self.take_items(hop, expired(self._tx, self._outbox, hop, now)):
+            self.fail(item, "expired", DeliveryFailed.code, f"{hop!r} did not take it before it expired")
+
+    def abandon(self, hop: str, code: int, detail: str) -> None:
+        query = "SELECT seq FROM federation_outbox WHERE hop = ? ORDER BY seq LIMIT 64"
+        while items := self.take_items(hop, self._tx.column(query, hop)):
+            for item in items:
+                self.fail(item, "refused", code, detail)
+
+    def flush(self) -> None:
+        while self._rows:
+            rows, self._rows = self._rows, []
+            self._tx.bulk("INSERT INTO federation_outbox VALUES {rows}", rows)
+            for hop in {row[0] for row in rows}:
+                self._tx.signal(QUEUED, hop)
+            while self._overflowing:
+                self._drop_oldest(*self._overflowing.popitem())
+        self._tx.bulk(
+            "INSERT INTO federation_queues VALUES {rows} ON CONFLICT (hop) DO UPDATE"
+            " SET count = excluded.count, bytes = excluded.bytes, last_seq = excluded.last_seq",
+            [(hop, tally.count, tally.size, tally.last_seq) for hop, tally in self._tallies.items()],
+        )
+
+    def _drop_oldest(self, hop: str, limits: Queue) -> None:
+        tally = self._tally(hop)
+        query = "SELECT seq FROM federation_outbox WHERE hop = ? AND seq > ? ORDER BY seq LIMIT ?"
+        while tally.count > limits.max_queue_size or tally.size > limits.max_queue_bytes:
+            excess = max(1, tally.count - limits.max_queue_size)
+            oldest = self.take_items(hop, self._tx.column(query, hop, self._outbox.claimed.get(hop, 0), excess))
+            if not oldest:
+                return
+            for item in oldest:
+                self.fail_full(item)
+
+    def _tally(self, hop: str) -> _Tally:
+        if hop not in self._tallies:
+            row = self._tx.one("SELECT count, bytes, last_seq FROM federation_queues WHERE hop = ?", hop)
+            self._tallies[hop] = _Tally(*(row or (0, 0, 0)))
+        return self._tallies[hop]
+
+
+def read_batch(reader: Reader, hop: str, after: int, most_bytes: int) -> list[tuple[int, Item]]:
+    """The next items in order: as many as fit, and at least one."""
+    where = "FROM federation_outbox WHERE hop = ? AND seq > ?"
+    last = after
+    for seq, size in reader.all(f"SELECT seq, size {where} ORDER BY seq LIMIT {_BATCH_ITEMS}", hop, after):
+        most_bytes -= size
+        if most_bytes < 0 and last > after:
+            break
+        last = seq
+    rows = reader.all(f"SELECT seq, item {where} AND seq <= ? ORDER BY seq", hop, after, last) if last > after else []
+    return [(seq, _decode(blob)) for seq, blob in rows]
+
+
+def expired(reader: Reader, outbox: Outbox, hop: str, now: int) -> list[int]:
+    query = "SELECT seq FROM federation_outbox WHERE hop = ? AND expires_at <= ? AND seq + 0 > ? LIMIT 512"
+    return reader.column(query, hop, now, outbox.claimed.get(hop, 0))
+
+
+def lengths(reader: Reader) -> dict[str, int]:
+    return {row[0]: row[1] for row in reader.all("SELECT hop, count FROM federation_queues WHERE count > 0")}

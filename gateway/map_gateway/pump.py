@@ -1,0 +1,188 @@
+"""Empties one queue into its link.
+
+One batch is on its way at a time, which keeps the order; meanwhile the next is read and signed. The peer commits a
+batch before it answers, and only then are its items removed. Whatever goes unanswered is sent again on the next link,
+and the peer's duplicate guard drops what it already has.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Raw, json
+
+from map_gateway import envelopes
+from map_gateway.envelopes import Letter
+from map_gateway.exposure import Shown
+from map_gateway.link import Link, Question, read_error
+from map_gateway.outbox import EVERYTHING, Item, read_batch
+from map_schemas.addresses import GATEWAY
+from map_schemas.base import JsonObject, Millis, Wire
+from map_schemas.errors import FederationUnavailable, MapError, RouteRejected, SystemNotFound
+from map_schemas.federation import KeyChain, Routing
+from map_schemas.messages import Envelope
+from map_server.storage.transaction import Transaction
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+
+class Batch(Wire):
+    """`sent_at` lets the receiver measure the clocks' offset. `key_chain` comes when the key has changed."""
+
+    sent_at: Millis
+    envelopes: list[Raw]
+    key_chain: KeyChain | None = None
+
+
+class Receipts(Wire):
+    """For each envelope in turn, its refusal or null. If there are fewer than were sent, `wait` says why."""
+
+    outcomes: list[JsonObject | None]
+    wait: JsonObject | None = None
+
+
+DELIVER = Question("deliver", Batch, Receipts)
+
+_BATCH_BYTES = 2**20
+# What a frame adds around its envelopes.
+_FRAME_BYTES, _FRAME_LEVELS = 256, 4
+_RETRY_SECONDS = 1.0
+_decode_message = json.Decoder(Envelope).decode
+
+
+class _Ready(NamedTuple):
+    seq: int
+    item: Item
+    outgoing: bytes | MapError
+
+
+class Pump:
+    def __init__(self, gateway: Gateway, link: Link) -> None:
+        self._gateway = gateway
+        self._link = link
+        self._hop = link.peer
+        self._due = asyncio.Event()
+        self._told_key = ""
+        self._held_up = False
+        self._changes = 0
+
+    def wake(self) -> None:
+        self._due.set()
+
+    def review(self) -> None:
+        """The key or a policy has changed, so what was sealed ahead is sealed again."""
+        self._changes += 1
+        self._due.set()
+
+    async def run(self) -> None:
+        store = self._gateway.store
+        after, settling = 0, None
+        ahead: list[_Ready] = []
+        while True:
+            changes = self._changes
+            if not ahead:
+                self._due.clear()
+                ahead = await self._read(after)
+            if changes != self._changes:
+                ahead = []
+                continue
+            if not ahead and self._told_key == self._gateway.identity.key_id:
+                await self._due.wait()
+                continue
+            batch = ahead
+            sending = self._send(batch)
+            (done, wait), ahead = await asyncio.gather(sending, self._read(batch[-1].seq if batch else after))
+            if done:
+                if settling is not None:
+                    await settling
+                settling, after = store.write(self._settle, done), done[-1][0]
+                settling.add_done_callback(lambda written: written.cancelled() or written.exception())
+            if len(done) < len(batch) or changes != self._changes:
+                ahead = []
+                self._gateway.outbox.claimed[self._hop] = after
+            if (wait is not None) != self._held_up:
+                self._held_up = wait is not None
+                await self._gateway.links.note_problem(self._hop, wait.message if wait else None)
+            if wait is not None:
+                await asyncio.sleep(min(max(wait.retry_after or _RETRY_SECONDS, 0.01), 60))
+
+    async def _read(self, after: int) -> list[_Ready]:
+        gateway, claimed = self._gateway, self._gateway.outbox.claimed
+        claimed[self._hop] = EVERYTHING  # Until it is known which items this read sees.
+        most = min(_BATCH_BYTES, self._link.terms.limits.message_bytes)
+        rows = await gateway.store.read(read_batch, self._hop, after, most)
+        claimed[self._hop] = rows[-1][0] if rows else after
+        senders = {item.entry.sender for _, item in rows if item.entry}
+        await gateway.node.directory.recall(senders)
+        ready = []
+        for seq, item in rows:
+            ready.append(_Ready(seq, item, self._outgoing(item)))
+            if len(ready) % 32 == 0:
+                await asyncio.sleep(0)
+        return ready
+
+    def _outgoing(self, item: Item) -> bytes | MapError:
+        if item.sealed is None and item.target not in self._gateway.roster.peers:
+            return SystemNotFound(f"the peer {item.target!r} has been removed")
+        sealed = item.sealed or self._seal(item)
+        problem = self._link.terms.limits.problem(sealed, _FRAME_BYTES, _FRAME_LEVELS)
+        return RouteRejected(f"{self._hop!r} cannot take the message; {problem}") if problem else sealed
+
+    def _seal(self, item: Item) -> bytes:
+        gateway, identity = self._gateway, self._gateway.identity
+        if item.entry is None:
+            letter = Letter(sender=GATEWAY, to=Raw(b'"gateway"'), notice=item.notice)
+        else:
+            message = _decode_message(item.entry.body)
+            sender = GATEWAY
+            if message.sender != GATEWAY:
+                sender = Shown(gateway.node, gateway.roster.peers[item.target]).alias(message.sender)
+            letter = Letter(id=item.id, sender=sender, to=Raw(item.to), timestamp=message.timestamp)
+            letter.payload, letter.meta = message.payload, message.meta
+        hops = gateway.settings.max_hops
+        routing = Routing(gateway.id, item.target, 0, item.created_at, hops, [gateway.id], item.id, item.expires_at)
+        if item.target != self._hop:
+            routing.key_chain = identity.chain or None  # A distant system has no handshake to learn it from.
+        return envelopes.seal(identity, routing, json.encode(letter))
+
+    async def _send(self, batch: list[_Ready]) -> tuple[list[tuple[int, MapError | None]], MapError | None]:
+        """The fate of the batch's first items, and why the rest must wait, if they must."""
+        identity = self._gateway.identity
+        frame = Batch(self._gateway.clock(), [])
+        room = self._link.terms.limits.message_bytes - _FRAME_BYTES
+        if self._told_key != identity.key_id and identity.chain:
+            frame.key_chain, batch = identity.chain, []
+        for count, (_, _, outgoing) in enumerate(batch):
+            if isinstance(outgoing, bytes):
+                if (room := room - len(outgoing) - 1) < 0 and frame.envelopes:
+                    batch = batch[:count]
+                    break
+                frame.envelopes.append(Raw(outgoing))
+        try:
+            receipts = await self._link.ask(DELIVER, frame)
+        except FederationUnavailable:
+            raise
+        except MapError as refusal:
+            return [], refusal
+        self._told_key = identity.key_id
+        done: list[tuple[int, MapError | None]] = []
+        outcomes = receipts.outcomes[::-1]
+        for seq, _, outgoing in batch:
+            if isinstance(outgoing, MapError):
+                done.append((seq, outgoing))
+            elif outcomes:
+                done.append((seq, None if (refused := outcomes.pop()) is None else read_error(refused)))
+            else:
+                return done, read_error(receipts.wait or {"message": "the peer left envelopes unanswered"})
+        return done, None
+
+    def _settle(self, tx: Transaction, done: list[tuple[int, MapError | None]]) -> None:
+        with self._gateway.outbox.open(tx) as queues:
+            queues.take(self._hop, [seq for seq, refusal in done if refusal is None])
+            for seq, refusal in done:
+                for item in queues.take_items(self._hop, [seq]) if refusal else ():
+                    assert refusal is not None
+                    expired = refusal.details.get("reason") == "expired"
+                    queues.fail(item, "expired" if expired else "refused", refusal.code, refusal.message)

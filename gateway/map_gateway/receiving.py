@@ -1,0 +1,273 @@
+"""Envelopes that arrive. The duplicate guard, the mailbox rows and the events commit together, before any answer."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import UNSET, DecodeError, Raw, Struct, json
+
+from map_gateway import envelopes
+from map_gateway.admission import admit
+from map_gateway.envelopes import Notice, Opened
+from map_gateway.keys import fingerprint, framed, key_id
+from map_gateway.link import read_error
+from map_gateway.outbox import Item, Queues
+from map_gateway.pump import Batch, Receipts
+from map_gateway.records import audit
+from map_gateway.roster import Peer
+from map_gateway.sending import check_crossing
+from map_gateway.settings import LONGEST_LIFETIME_SECONDS
+from map_schemas.addresses import parse_address
+from map_schemas.base import JsonObject
+from map_schemas.errors import (
+    Exhausted,
+    FederationAuthFailed,
+    FederationLoop,
+    FederationUnavailable,
+    MapError,
+    RateLimited,
+    RouteRejected,
+    SystemNotFound,
+    TooManyHops,
+)
+from map_schemas.federation import ClockSkew
+from map_schemas.messages import MessageMeta
+from map_server.delivery import posting as postings
+from map_server.delivery.posting import Posting
+from map_server.ids import new_id
+from map_server.storage.transaction import Transaction
+
+if TYPE_CHECKING:
+    from map_gateway.gateway import Gateway
+
+_MOST_ENVELOPES = 1024
+_VERIFIED_PER_TURN = 16
+_UNSIGNED_LIFETIME_MS = 86_400_000
+
+
+class _Typed(Struct):
+    type: str
+
+
+class Arrival(Struct, gc=False):
+    """Attributes:
+    key: Set once it is known to be genuine: what the duplicate guard remembers, `until` when.
+    action: What to do with it, unless it is refused.
+    """
+
+    refusal: MapError | None = None
+    key: tuple[str, str, str] | None = None
+    until: int = 0
+    action: Posting | Item | Notice | None = None
+    repeated: bool = False
+    acknowledged: bool = False
+
+
+def check_clock(peer_id: str, offset_ms: int, most_seconds: float) -> None:
+    if abs(offset_ms) > most_seconds * 1000:
+        how = f"{abs(offset_ms) / 1000:.0f} s {'ahead of' if offset_ms > 0 else 'behind'}"
+        raise ClockSkew(
+            f"the clock of {peer_id!r} is {how} its peer's; at most {most_seconds:g} s is allowed", offsetMs=offset_ms
+        )
+
+
+class Receiver:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._skew_ms = int(gateway.settings.max_clock_skew * 1000)
+        self._routes = {(route.source, route.target) for route in gateway.settings.routes}
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def forwards(self, source: Peer, target: Peer) -> bool:
+        names = [(one, other) for one in (source.id, source.record.name) for other in (target.id, target.record.name)]
+        return not self._routes.isdisjoint(names)
+
+    async def take_batch(self, peer_id: str, batch: Batch) -> Receipts:
+        offset_ms = batch.sent_at - self._gateway.clock()
+        check_clock(peer_id, offset_ms, self._gateway.settings.max_clock_skew)
+        if batch.key_chain:
+            await self._gateway.follow_keys(peer_id, batch.key_chain)
+        arrivals, wait = await self.take(peer_id, batch.envelopes[:_MOST_ENVELOPES], offset_ms)
+        return Receipts([_written(arrival.refusal) for arrival in arrivals], _written(wait))
+
+    async def take(
+        self, peer_id: str, written: Sequence[bytes | Raw], offset_ms: int | None
+    ) -> tuple[list[Arrival], MapError | None]:
+        """Commit the first envelopes, in order. If the rest must come again later, also says why."""
+        async with self._turns[peer_id]:
+            genuine = await self._authenticate(peer_id, written)
+            arrivals, wait = [], None
+            for found in genuine:
+                if isinstance(found, MapError):
+                    arrivals.append(Arrival(found))
+                    continue
+                try:
+                    arrivals.append(self._judge(peer_id, found, offset_ms))
+                except (RateLimited, ClockSkew) as later:
+                    wait = later
+                    break
+            committed = self._gateway.store.write(self._commit, peer_id, arrivals)
+        if wait is not None:
+            self._gateway.audit_refusal(peer_id, wait.message)
+        await asyncio.shield(committed)
+        for arrival in arrivals:
+            if arrival.acknowledged and isinstance(arrival.action, Posting) and not arrival.refusal:
+                self._gateway.notices.report_confirmation(arrival.action)
+        return arrivals, wait
+
+    async def _authenticate(self, peer_id: str, written: Sequence[bytes | Raw]) -> list[Opened | MapError]:
+        found: list[Opened | MapError] = []
+        for count, one in enumerate(written, 1):
+            try:
+                opened = envelopes.unpack(one)
+                source = self._source(peer_id, opened)
+                routing, pins = opened.routing, source.record.pins
+                if routing.key_chain and all(key_id(pin.public_key) != routing.key_id for pin in pins):
+                    pins = await self._gateway.follow_keys(source.id, routing.key_chain)
+                if routing.signature is not None and (pins or source.settings.require_signature):
+                    envelopes.verify(opened, pins)
+                elif source.settings.require_signature:
+                    raise FederationAuthFailed(f"the envelope is not signed, and those from {source.id!r} must be")
+                found.append(opened)
+            except Exhausted:
+                raise
+            except MapError as refusal:
+                found.append(refusal)
+            if count % _VERIFIED_PER_TURN == 0:
+                await asyncio.sleep(0)
+        return found
+
+    def _source(self, peer_id: str, opened: Opened) -> Peer:
+        routing, own_id = opened.routing, self._gateway.id
+        if routing.source_system == own_id or own_id in (routing.path or ()):
+            raise FederationLoop(f"the envelope has passed through {own_id!r} before")
+        source = self._gateway.roster.peers.get(routing.source_system)
+        if source is None or source.hop != peer_id:
+            raise RouteRejected(f"envelopes from {routing.source_system!r} are not accepted from {peer_id!r}")
+        return source
+
+    def _judge(self, peer_id: str, opened: Opened, offset_ms: int | None) -> Arrival:
+        gateway, routing, now = self._gateway, opened.routing, self._gateway.clock()
+        stamp = routing.origin_timestamp or routing.timestamp
+        if routing.id is None:  # It is unsigned. One that is sent again has the same bytes and the same date.
+            dated = stamp or opened.letter.timestamp
+            routing.id = (
+                fingerprint(framed(stamp or 0, opened.message)) if dated and opened.letter.id else new_id("msg")
+            )
+        expires_at = now + _UNSIGNED_LIFETIME_MS if routing.expires_at is None else routing.expires_at
+        if offset_ms is None and stamp is not None and stamp > now:
+            check_clock(peer_id, stamp - now, gateway.settings.max_clock_skew)
+        if expires_at > now + LONGEST_LIFETIME_SECONDS * 1000 + 2 * self._skew_ms:
+            return Arrival(RouteRejected("the envelope's expiry is more than 30 days away"))
+        arrival = Arrival(key=(routing.source_system, routing.target_system, routing.id))
+        arrival.until = expires_at + 2 * self._skew_ms
+        # The offset of a distant system's clock is not known, so it is given the most that is allowed.
+        if offset_ms is None or routing.source_system != peer_id:
+            offset_ms = 0 if offset_ms is None else -self._skew_ms
+        try:
+            peer, source = gateway.roster.find(peer_id), gateway.roster.find(routing.source_system)
+            if expires_at <= now + offset_ms:
+                raise RouteRejected("the envelope has expired", reason="expired")
+            for accepting in {peer, source}:
+                _check_type(accepting, opened)
+                gateway.roster.spend(accepting)
+            if routing.target_system != gateway.id:
+                arrival.action = self._onward(source, opened, expires_at - offset_ms)
+            elif routing.max_hops is not None and routing.hop_count > routing.max_hops:
+                raise TooManyHops(f"the envelope was forwarded more than its {routing.max_hops} times")
+            elif opened.letter.notice is not None:
+                arrival.action = gateway.notices.check(source, opened.letter.notice)
+            else:
+                arrival.action, arrival.acknowledged = admit(
+                    gateway, source, opened, offset_ms if peer is source else 0
+                )
+        except RateLimited:
+            raise
+        except MapError as refusal:
+            arrival.refusal = refusal
+        return arrival
+
+    def _onward(self, source: Peer, opened: Opened, expires_at: int) -> Item:
+        gateway, routing = self._gateway, opened.routing
+        target = gateway.roster.peers.get(routing.target_system)
+        # A peer that we do not forward to is answered as one that we do not have.
+        if target is None or not self.forwards(source, target):
+            raise SystemNotFound(f"{gateway.id!r} has no route from {source.id!r} to {routing.target_system!r}")
+        most = min(
+            gateway.settings.max_hops, gateway.settings.max_hops if routing.max_hops is None else routing.max_hops
+        )
+        if routing.hop_count >= most:
+            raise TooManyHops(f"the envelope has reached its limit of {most} hops")
+        if target.hop in (routing.path or (source.id,)):
+            raise FederationLoop(f"the route to {target.id!r} leads back to {target.hop!r}")
+        if not (target.queue.queue_on_disconnect or gateway.links.is_up(target.hop)):
+            raise FederationUnavailable(f"the link from {gateway.id!r} to {target.hop!r} is down")
+        check_crossing(parse_address(bytes(opened.letter.to)), MessageMeta())
+        routing.hop_count += 1
+        routing.path = [*(routing.path or (source.id,)), gateway.id]
+        assert routing.id is not None
+        now = gateway.clock()
+        expires_at = min(expires_at, now + int(target.queue.max_queue_duration * 1000))
+        return Item(target.id, routing.id, now, expires_at, sealed=envelopes.pack(routing, opened.message))
+
+    def _commit(self, tx: Transaction, peer_id: str, arrivals: list[Arrival]) -> None:
+        fresh = _first_seen(tx, arrivals)
+        with self._gateway.outbox.open(tx) as queues:
+            posted = [(one, one.action) for one in fresh if isinstance(one.action, Posting)]
+            outcomes = postings.post(tx, self._gateway.node.settings.delivery, [p for _, p in posted]) if posted else []
+            for (arrival, _), outcome in zip(posted, outcomes, strict=True):
+                if isinstance(outcome, MapError):
+                    arrival.refusal = outcome
+            for arrival in fresh:
+                self._pass_on(tx, queues, arrival)
+        rows = [(*a.key, a.until, json.encode(_written(a.refusal))) for a in fresh if a.key]
+        tx.bulk("INSERT INTO federation_seen VALUES {rows}", rows)
+        for arrival in arrivals:
+            if arrival.refusal is not None or arrival.repeated:
+                why = arrival.refusal.message if arrival.refusal else "it has been accepted before"
+                kind = "repeated" if arrival.repeated else "refusal"
+                audit(tx, kind, peer_id, f"{arrival.key[2]}: {why}" if arrival.key else why)
+
+    def _pass_on(self, tx: Transaction, queues: Queues, arrival: Arrival) -> None:
+        if isinstance(arrival.action, Notice):
+            self._gateway.notices.apply(tx, queues, arrival.action)
+        elif isinstance(item := arrival.action, Item):
+            target = self._gateway.roster.peers.get(item.target)
+            if target is None or not queues.add(target, item):
+                arrival.refusal = Exhausted(f"the queue of {self._gateway.id!r} for {item.target!r} is full")
+
+
+def _written(refusal: MapError | None) -> JsonObject | None:
+    return None if refusal is None else refusal.to_wire()
+
+
+def _first_seen(tx: Transaction, arrivals: list[Arrival]) -> list[Arrival]:
+    """Those that are new. The others get the answer that they got before."""
+    rows = tx.bulk(
+        "SELECT source, target, id, refusal FROM federation_seen"
+        " WHERE (source, target, id) IN (SELECT * FROM (VALUES {rows}) AS wanted)",
+        [arrival.key for arrival in arrivals if arrival.key],
+    )
+    earlier = {row[:3]: (refusal := json.decode(row[3])) and read_error(refusal) for row in rows}
+    fresh = []
+    for arrival in arrivals:
+        if arrival.key in earlier:
+            arrival.refusal, arrival.repeated, arrival.action = earlier[arrival.key], True, None
+        elif arrival.key is not None:
+            earlier[arrival.key] = arrival.refusal
+            fresh.append(arrival)
+    return fresh
+
+
+def _check_type(peer: Peer, opened: Opened) -> None:
+    if peer.accepts_type is None or (opened.letter.notice and opened.letter.payload is UNSET):
+        return
+    try:
+        kind = json.decode(b"null" if opened.letter.payload is UNSET else opened.letter.payload, type=_Typed).type
+    except DecodeError:
+        raise RouteRejected(f"messages from {peer.id!r} need a `payload.type`") from None
+    if not peer.accepts_type(kind):
+        raise RouteRejected(f"messages of type {kind[:100]!r} are not accepted from {peer.id!r}")
