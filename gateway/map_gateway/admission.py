@@ -38,8 +38,8 @@ def local_id(source: str, envelope_id: str) -> str:
     return envelope_id if envelope_id.startswith(f"{source}:") else f"{source}:{envelope_id}"
 
 
-def admit(gateway: Gateway, source: Peer, opened: Opened, offset_ms: int) -> tuple[Posting, bool]:
-    """The message, ready to commit; and whether its sender waits for confirmation."""
+def admit(gateway: Gateway, source: Peer, opened: Opened, offset_ms: int) -> Posting:
+    """The message, ready to commit."""
     node, letter, routing = gateway.node, opened.letter, opened.routing
     address = parse_address(bytes(letter.to))
     if address.system not in (None, gateway.id):
@@ -77,7 +77,7 @@ def admit(gateway: Gateway, source: Peer, opened: Opened, offset_ms: int) -> tup
         raise DeliveryFailed("a recipient is offline, and the message was to be acknowledged") from None
     # The duplicate guard stands in for the key. A full mailbox is reported by its dead letter.
     posting.key, posting.lone = None, False
-    return posting, meta.delivery == "acknowledged"
+    return posting
 
 
 def _named(gateway: Gateway, shown: Shown, caller: Caller, name: str) -> list[str]:

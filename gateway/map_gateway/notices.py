@@ -41,7 +41,7 @@ _Letter = tuple[int, str, str, str | None, MessageEntry]
 class Notices:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._acknowledgements = Acknowledgements(gateway.store)
+        self._acknowledgements = Acknowledgements(gateway.node.office)
         self._waiters: defaultdict[str, list[asyncio.Event]] = defaultdict(list)
         self._letters_due = asyncio.Event()
         gateway.store.follow(self._follow)
@@ -100,15 +100,13 @@ class Notices:
             for notice in notices:
                 queues.notify(notice)
 
-    def report_confirmation(self, posting: Posting) -> None:
+    def report_confirmation(self, committed: Awaitable[object], posting: Posting) -> None:
         """Tell the sender of an `acknowledged` message once its recipients have confirmed it."""
         gateway, entry = self._gateway, posting.entry
 
         async def report() -> None:
-            posted = gateway.store.loop.create_future()
-            posted.set_result(SendResult(entry.id, None, list(entry.boxed)))
             with suppress(MapError):  # A dead letter reports itself.
-                await self._acknowledgements.wait(posting, posted)
+                await self._acknowledgements.answer(committed, lambda: posting.receipt)
                 system, sender = split_remote_id(entry.sender)
                 await gateway.store.write(self._queue, [Notice(system, gateway.id, entry.id, sender, [])])
 
@@ -199,8 +197,9 @@ def _fates(reader: Reader, message_id: str) -> dict[str, str | None]:
 def _unreported(reader: Reader) -> tuple[int, list[_Letter]]:
     seen: int = reader.value("SELECT letters_seen FROM federation_policy") or 0
     rows = reader.all(
-        "SELECT id, recipient, reason, detail, entry FROM dead_letters"
-        f" WHERE id > ? AND message_id LIKE ? ORDER BY id LIMIT {_NOTICES_AT_ONCE}",
+        "SELECT letter.id, recipient, reason, detail, entry"
+        " FROM dead_letters AS letter JOIN dead_messages ON dead_messages.id = message_id"
+        f" WHERE letter.id > ? AND message_id LIKE ? ORDER BY letter.id LIMIT {_NOTICES_AT_ONCE}",
         *(seen, "%:%"),
     )
     return seen, [(n, who, why, json.decode(detail), chunks.decode_message(blob)) for n, who, why, detail, blob in rows]

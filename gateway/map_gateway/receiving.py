@@ -63,7 +63,6 @@ class Arrival(Struct, gc=False):
     until: int = 0
     action: Posting | Item | Notice | None = None
     repeated: bool = False
-    acknowledged: bool = False
 
 
 def check_clock(peer_id: str, offset_ms: int, most_seconds: float) -> None:
@@ -114,8 +113,8 @@ class Receiver:
             self._gateway.audit_refusal(peer_id, wait.message)
         await asyncio.shield(committed)
         for arrival in arrivals:
-            if arrival.acknowledged and isinstance(arrival.action, Posting) and not arrival.refusal:
-                self._gateway.notices.report_confirmation(arrival.action)
+            if isinstance(arrival.action, Posting) and arrival.action.acknowledged and not arrival.refusal:
+                self._gateway.notices.report_confirmation(committed, arrival.action)
         return arrivals, wait
 
     async def _authenticate(self, peer_id: str, written: Sequence[bytes | Raw]) -> list[Opened | MapError]:
@@ -181,9 +180,7 @@ class Receiver:
             elif opened.letter.notice is not None:
                 arrival.action = gateway.notices.check(source, opened.letter.notice)
             else:
-                arrival.action, arrival.acknowledged = admit(
-                    gateway, source, opened, offset_ms if peer is source else 0
-                )
+                arrival.action = admit(gateway, source, opened, offset_ms if peer is source else 0)
         except RateLimited:
             raise
         except MapError as refusal:

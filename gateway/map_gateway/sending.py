@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
@@ -90,7 +91,8 @@ class Sender:
         if dispatch.lifetime_ms is None:
             dispatch.lifetime_ms = self._limits.acknowledged_seconds * 1000
         posted = self._lane.submit(dispatch, len(dispatch.posting.entry.body))
-        return gateway.notices.confirmed(posted, dispatch.lifetime_ms / 1000)
+        # A task, since a coroutine would count against the connection and could hold its own acks up.
+        return asyncio.ensure_future(gateway.notices.confirmed(posted, dispatch.lifetime_ms / 1000))
 
     def post(self, tx: Transaction, to: str, payload: object, meta: Mapping[str, Any] | None) -> bool:
         system, agent = split_remote_id(to)
