@@ -67,7 +67,7 @@ def _calling_peer(call: Call) -> Peer | None:
     for peer in gateway.roster.peers.values():
         if gateway.credentials.is_token_of(peer, token):
             return peer
-    raise FederationAuthFailed(f"no peer that uses a token is called {token.info.name!r}")
+    raise PermissionDenied(f"this `peer` token is named {token.info.name!r}, but no peer that uses a token is")
 
 
 async def _local_caller(call: Call) -> Call:

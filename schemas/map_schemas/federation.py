@@ -181,14 +181,14 @@ class LinkFrame(Wire, gc=False):
 
     id: int
     ask: str | None = None
-    body: Raw = Raw(b"null")
+    body: Raw = field(default_factory=lambda: Raw(b"null"))
     error: JsonObject | None = None
 
 
 class RemoteCallParams(Wire):
     system_id: Id
     method: Id
-    params: Raw = Raw(b"{}")
+    params: Raw = field(default_factory=lambda: Raw(b"{}"))
     sender: str | None = field(name="from", default=None)
 
 
