@@ -25,7 +25,7 @@ from map_server.extension import Call
 from map_server.rpc import frames
 from map_server.rpc.batch import Batch
 from map_server.rpc.frames import Failure, Notification, Request, RequestId, Success, decode_request
-from map_server.rpc.routes import Route
+from map_server.rpc.routes import Route, TypedRequest
 from map_server.transport import http
 from map_server.transport.socket import Socket
 
@@ -148,7 +148,7 @@ class Connection(Socket):
 
     def serve_inbox(self) -> None:
         inbox: deque[bytes | tuple[bytes, Batch | None]] = self.inbox
-        store, nesting = self.node.store, self._nesting
+        store, nesting, decode_typed = self.node.store, self._nesting, self.node.routes.decode_typed
         while inbox and not self.holds:
             if store.backlogged:
                 self.hold()
@@ -163,7 +163,10 @@ class Connection(Socket):
             try:
                 # Payloads are passed on unparsed, and one bad byte would disconnect whoever got it.
                 data.isascii() or data.decode()
-                request = decode_request(data)
+                try:
+                    request: TypedRequest | Request = decode_typed(data)
+                except ValidationError:
+                    request = decode_request(data)
             except (DecodeError, UnicodeDecodeError) as error:
                 self._not_a_request(data, batch, error)
             else:
@@ -173,21 +176,18 @@ class Connection(Socket):
             self._ended = True
             self.node.presence.connection_ended(self)
 
-    def _serve(self, request: Request, data: bytes, batch: Batch | None) -> None:
+    def _serve(self, request: TypedRequest | Request, data: bytes, batch: Batch | None) -> None:
         call = self.call
         try:
-            route = self.node.routes[request.method]
+            route = request.route if isinstance(request, TypedRequest) else self.node.routes[request.method]
             route.calls += 1
             if route.needs not in call.caller.capabilities and not self._admit(route, data, batch):
                 return
             if self.login.rate_limit is not None and route.counted:
                 self.login.rate_limit.spend()
-            if route.translate is not None:
-                route, request.params = route.translate(call, request.params)
-            try:
-                params = route.decode(request.params)
-            except ValidationError as error:
-                params = route.recover(request.params, error)
+            params = request.params
+            if type(request) is Request:
+                route, params = route.read(call, params)
             result = route.handler(call, params)
         except Exception as error:
             self._fail(request.id, batch, error)

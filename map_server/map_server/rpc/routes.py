@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Literal, Union
 
-from msgspec import Raw, ValidationError, json
+from msgspec import UNSET, Raw, Struct, UnsetType, ValidationError, defstruct, json
 
 from map_schemas.errors import InvalidParams, InvalidRequest, MapError, MethodNotFound
 from map_schemas.method import Method
 from map_server.extension import Call, Extension, Handler, Translator, settled
 from map_server.problems import SetupError
+from map_server.rpc.frames import RequestId
 
 _decode_fields = json.Decoder(dict[str, Raw] | None).decode
 
@@ -36,14 +37,27 @@ class Route:
     translate: Callable[[Call, Raw], tuple[Route, Raw]] | None = None
     calls: int = 0
 
-    def recover(self, params: Raw, error: ValidationError) -> Any:
-        """Params that did not decode: `null` means none, and anything else is refused by name."""
-        if bytes(memoryview(params)[:4]) == b"null":
-            try:
-                return self.decode(Raw(b"{}"))
-            except ValidationError as missing:
-                error = missing
-        raise _refusal(self.method.name, params, error)
+    def read(self, call: Call, written: Raw) -> tuple[Route, Any]:
+        """The route that serves these params, and the params, typed. `null` means none."""
+        route, written = self.translate(call, written) if self.translate else (self, written)
+        try:
+            return route, route.decode(Raw(b"{}") if bytes(memoryview(written)[:4]) == b"null" else written)
+        except ValidationError as error:
+            raise _refusal(route.method.name, written, error) from None
+
+
+class TypedRequest(Struct, gc=False, tag_field="method"):
+    """Each method has a subclass, whose `params` has that method's type."""
+
+    route: ClassVar[Route]
+    jsonrpc: Literal["2.0"]
+    params: Any
+    id: RequestId | UnsetType = UNSET
+
+
+def _request_type(name: str, route: Route) -> type[Struct]:
+    fields = [("params", route.method.params)]
+    return defstruct("TypedRequest", fields, bases=(TypedRequest,), tag=name, namespace={"route": route})
 
 
 def _refusal(name: str, params: Raw, error: ValidationError) -> MapError:
@@ -73,6 +87,10 @@ class Routes(dict[str, Route]):
         for extension in extensions:
             for name, method, translator in extension.translators:
                 self[name] = replace(self._published[method.name], translate=partial(self._translate, name, translator))
+
+        # One pass over a frame gives its method and its typed params. Whatever that refuses is read step by step.
+        kinds = [_request_type(name, route) for name, route in self.items() if route.translate is None]
+        self.decode_typed: Callable[[bytes], TypedRequest] = json.Decoder(Union[*kinds]).decode
 
     def __missing__(self, name: str) -> Route:
         nearest = difflib.get_close_matches(name[:100], self, n=1, cutoff=0.8)

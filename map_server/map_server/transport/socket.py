@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
+from contextlib import suppress
 from typing import Any, cast
 
 from websockets.exceptions import PayloadTooBig
@@ -23,15 +24,30 @@ _CHOKED_BYTES = 16 * 2**20
 _FLUSH_BYTES = 256 * 1024
 _MAX_WAITING_BYTES = 2**20
 _CLOSE_SECONDS = 2
+_CACHED_LENGTHS = 8192
 _TEXT, _BINARY, _CONT, _PONG = Opcode.TEXT, Opcode.BINARY, Opcode.CONT, Opcode.PONG
 
 # At debug level websockets would log headers and frames, tokens included.
 _QUIET = logging.Logger("mapnode.websockets", logging.CRITICAL)
 
 
+class _Headers(dict[int, bytes]):
+    """A server's frames are not masked, so a text frame's header depends on its length alone."""
+
+    def __missing__(self, length: int) -> bytes:
+        frame = Frame(_TEXT, bytes(length)).serialize(mask=False)
+        header = frame[: len(frame) - length]
+        if length < _CACHED_LENGTHS:
+            self[length] = header
+        return header
+
+
+_HEADERS = _Headers()
+
+
 def text_frame(data: bytes) -> bytes:
-    """A server's frames are not masked, so one frame serves every recipient."""
-    return Frame(_TEXT, data).serialize(mask=False)
+    """One frame serves every recipient."""
+    return _HEADERS[len(data)] + data
 
 
 class Outbox:
@@ -179,7 +195,7 @@ class Socket(asyncio.Protocol):
             self._send_protocol_data()
 
     def send(self, text: bytes) -> None:
-        self.write(Frame(_TEXT, text).serialize(mask=False))
+        self.write(_HEADERS[len(text)] + text)
 
     def write(self, frame: bytes) -> None:
         self._frames.append(frame)
@@ -243,7 +259,8 @@ class Socket(asyncio.Protocol):
         self._closing = True
         # Closing outright with unread input would reset the connection, and the peer could miss why it ended.
         if self.transport.can_write_eof() and not self.transport.is_closing():
-            self.transport.write_eof()
+            with suppress(OSError):  # The peer may have reset the connection already.
+                self.transport.write_eof()
         else:
             self.transport.close()
         asyncio.get_running_loop().call_later(_CLOSE_SECONDS, self.transport.abort)
