@@ -186,6 +186,7 @@ class Node:
         self.every(1, partial(upkeep.clear_up_after_nodes, self))
         self.every(1, partial(upkeep.remove_absent, self), once=True)
         self.every(1, partial(upkeep.apply_retention, self), once=True)
+        self.every(1, partial(upkeep.index_log, self), once=True)
 
     async def _drain(self) -> None:
         presence = self.presence

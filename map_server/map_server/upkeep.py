@@ -10,11 +10,15 @@ from map_server.delivery import dead_letters, mailbox, posting
 from map_server.directory import agents, scopes, sessions
 from map_server.directory.records import load_scope
 from map_server.ids import now_ms
-from map_server.log import retention
+from map_server.log import index, retention
 from map_server.storage.transaction import Transaction
 
 if TYPE_CHECKING:
     from map_server.node import Node
+
+
+_LULL_SECONDS = 0.1
+_BUSY_ENTRIES = 1000
 
 
 async def beat(node: Node) -> None:
@@ -70,6 +74,15 @@ async def expire_messages(node: Node) -> None:
 
     while slots := unsent(await node.store.read(mailbox.expired, now_ms())):
         await node.store.write(mailbox.fail, slots[:2048], "expired")
+
+
+async def index_log(node: Node) -> None:
+    """Gives way while messages pour in, and catches up afterwards."""
+    store = node.store
+    began_at = store.head
+    await asyncio.sleep(_LULL_SECONDS)
+    while store.head - began_at < _BUSY_ENTRIES and (row := await store.read(index.next_row)):
+        await store.write(index.add, row)
 
 
 async def apply_retention(node: Node) -> None:

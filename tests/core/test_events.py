@@ -1,8 +1,11 @@
 import asyncio
+import random
 import re
 
 import pytest
 
+from map_server import upkeep
+from map_server.log.entries import EventEntry
 from tests.support.wire import refused, until
 
 
@@ -119,3 +122,31 @@ async def test_a_cursor_older_than_retention_gets_a_notice(start_node):
         late = await node.wire()
         await late.call("map/subscribe", replayFrom=start)
         assert (await until(lambda late=late: late.events))[0]["type"] == "subscription.overflow"
+
+
+async def test_the_index_changes_no_answer(node):
+    store, wire, chance = node.node.store, await node.wire(), random.Random(0)
+
+    def log(tx):
+        for _ in range(500):
+            rare = chance.random() < 0.0005
+            kind, name = (
+                chance.choice(["test.rare", "test.usual"]) if rare else "test.usual",
+                "rare" if rare else "usual",
+            )
+            tx.entries.append(EventEntry(kind, b"{}", name, (), name, None, None, name))
+
+    for _ in range(30):
+        await store.write(log)
+    filters = [
+        {"eventTypes": ["*.rare"]},
+        {"agents": ["rare"]},
+        {"scopes": ["rare", "none"], "correlationIds": ["rare"]},
+    ]
+    everything = await wire.replay(eventTypes=["test.*"])
+    await upkeep.index_log(node.node)
+    rare = [event for event in everything if event["source"] == "rare"]
+
+    assert len(everything) == 15_000 and len(rare) > 3
+    assert await store.read(lambda reader: reader.value("SELECT count(*) FROM log_index")) >= 5
+    assert [await wire.replay(**f) for f in filters] == [[e for e in rare if e["type"] == "test.rare"], rare, rare]

@@ -18,7 +18,7 @@ from map_schemas.errors import Exhausted
 from map_schemas.events import OVERFLOW, Event, EventDelivery
 from map_server.directory.directory import Directory
 from map_server.events import positions
-from map_server.events.filters import Subject, concerned, has_glob, source_of
+from map_server.events.filters import Subject, concerned, source_of
 from map_server.events.view import View
 from map_server.ids import new_id, now_ms
 from map_server.log.entries import Chunk, MessageEntry, Signal
@@ -178,11 +178,11 @@ class Subscriptions:
 
     def _values(self, dimension: str, entry: Subject) -> Iterable[str | None]:
         match dimension:
-            case "source":
+            case "sources":
                 return (source_of(entry),)
-            case "correlation":
+            case "correlations":
                 return (entry.correlation_id,)
-            case "scope":
+            case "scopes":
                 return (entry.scope,)
             case "tree":
                 return [above for name in concerned(entry) for above in (name, *self._directory.ancestors(name))]
@@ -193,12 +193,9 @@ class Subscriptions:
 def _index_key(view: View) -> tuple[str, set[str]] | None:
     """One thing that every event passing the filter must have, and the values that it may take."""
     wanted = view.filter
-    sources = wanted.from_agents or wanted.agents
     root = wanted.subtree or wanted.descendants
-    choices = {
-        "correlation": wanted.correlation_ids,
-        "source": None if has_glob(sources or ()) else sources,
-        "scope": wanted.scopes,
+    choices: dict[str, Iterable[str] | None] = {
+        **view.needs,
         "tree": [root] if root else None,
         "role": wanted.from_roles or wanted.roles,
     }

@@ -13,8 +13,8 @@ from map_server.access import Access
 from map_server.caller import Caller
 from map_server.directory.directory import Directory
 from map_server.events import positions
-from map_server.events.filters import Subject, Types, compile_tests, concerned, source_of
-from map_server.log import chunks
+from map_server.events.filters import Subject, Types, compile_tests, concerned, has_glob, source_of
+from map_server.log import chunks, index
 from map_server.log.entries import Chunk, EventEntry, MessageEntry, Signal
 from map_server.settings import EventListing
 from map_server.storage.store import Store
@@ -89,6 +89,14 @@ class View:
         if self._options.exclude_own_events:
             self._tests.append(lambda entry: not caller.goes_by(source_of(entry)))
         self._wants_sent, self._wants_delivered = self._types["message_sent"], self._types["message_delivered"]
+        sources = self.filter.from_agents or self.filter.agents
+        needs = {
+            "correlations": self.filter.correlation_ids,
+            "sources": None if has_glob(sources or ()) else sources,
+            "scopes": self.filter.scopes,
+        }
+        # What every event that passes must have one of.
+        self.needs = {dimension: set(values) for dimension, values in needs.items() if values}
         self.wants_messages = self._wants_sent or self._wants_delivered
 
     def events(self, seq: int, time: int, id_prefix: str, entry: Subject) -> list[tuple[int, Event]]:
@@ -109,12 +117,16 @@ class View:
     async def read(self, store: Store, after: int) -> tuple[list[tuple[int, Event]], int, int]:
         """The next stretch of the log: its events after a position, where it ends, and where the kept log begins."""
         head = store.head
-        stretch, oldest = await store.read(_read_stretch, positions.next_seq(after), head)
+        stretch, oldest = await store.read(self._read_stretch, positions.next_seq(after), head)
         subjects = [entry for chunk in stretch for entry in chunk.entries if not isinstance(entry, Signal)]
         await self._directory.recall({name for entry in subjects for name in concerned(entry)})
         # Judged now, while the recalled agents are known: a slow reader may take long to get through them.
         events = [found for chunk in stretch for found in self._events_of(chunk) if found[0] > after]
         return events, positions.end_of(stretch[-1].last if stretch else head), oldest
+
+    def _read_stretch(self, reader: Reader, first: int, head: int) -> tuple[list[Chunk], int]:
+        first = index.first_worth_reading(reader, first, self._types.__getitem__, self.needs)
+        return chunks.read(reader, first, head, _READ_BYTES), positions.end_of(chunks.read_head(reader).trimmed_seq)
 
     def _events_of(self, chunk: Chunk) -> Iterator[tuple[int, Event]]:
         id_prefix = positions.time_prefix(chunk.time)
@@ -173,10 +185,6 @@ class View:
             data = _Delivered(entry.id, sender, delivered, entry.timestamp, message, scope, correlation_id, payload)
             found.append((position, Event(f"{id_prefix}{position:016X}", "message_delivered", time, sender, data)))
         return found
-
-
-def _read_stretch(reader: Reader, first: int, head: int) -> tuple[list[Chunk], int]:
-    return chunks.read(reader, first, head, _READ_BYTES), positions.end_of(chunks.read_head(reader).trimmed_seq)
 
 
 def _flatten(event: Event) -> Event:

@@ -11,6 +11,10 @@ CREATE TABLE log (
     size BIGINT NOT NULL, entries BLOB NOT NULL
 );
 CREATE INDEX log_by_time ON log (time);
+CREATE TABLE log_index (
+    last INTEGER PRIMARY KEY, types BLOB NOT NULL, sources BLOB NOT NULL, scopes BLOB NOT NULL,
+    correlations BLOB NOT NULL
+);
 CREATE TABLE log_head (
     seq BIGINT NOT NULL, time BIGINT NOT NULL, bytes BIGINT NOT NULL,
     trimmed_seq BIGINT NOT NULL, trimmed_time BIGINT NOT NULL, trimmed_bytes BIGINT NOT NULL
