@@ -125,4 +125,6 @@ def parse_address(written: bytes, *, system: str | None = None) -> Address:
     if form in ("agent", "participant") and system is None and value.startswith(REMOTE_PREFIX):
         system, name = split_remote_id(value)
         form, names = "agent", (name,)
+    if form in ("agent", "participant") and system is None and value == "system":
+        form, names = "system", ()  # An answer to one of the node's own messages.
     return Address(form, names, to.within, to.depth, system, tuple(to.systems or ()))

@@ -112,6 +112,7 @@ class _Line:
 class Inbox:
     """Attributes:
     steer: Offered each injection and interruption; true if a running handler has taken it.
+    taker: Offered each message first; true if it has dealt with it, and the application is not to get it.
     in_hand: The message that an iterator gave last.
     ended: Why no more messages will come.
     """
@@ -121,6 +122,7 @@ class Inbox:
     def __init__(self, channel: Channel) -> None:
         self.recipient: str | None = None
         self.steer: Callable[[Message], bool] | None = None
+        self.taker: Callable[[Message], bool] | None = None
         self.questions: dict[str, Question] = {}
         self.ended: MapError | None = None
         self.in_hand: Message | None = None
@@ -152,6 +154,8 @@ class Inbox:
         if question is not None and not question.answer.done() and question.may_come_from(message.sender):
             question.answer.set_result(message)
             self.confirm(message.id)
+        elif self.taker is not None and self.taker(message):
+            self.confirm(message.id)
         elif not (arrival.steer and self.steer and self.steer(message)):
             self.enqueue(message, STEERING_RANK if arrival.steer else RANKS[meta.priority])
             lifetime_ms = meta.ttl_ms if arrival.expires_in_ms is None else arrival.expires_in_ms
@@ -160,6 +164,13 @@ class Inbox:
             elif lifetime_ms is not None:
                 self._expiries[message.id] = self._loop.call_later(lifetime_ms / 1000, self._expire, message.id)
         self._pace()
+
+    def set_taker(self, taker: Callable[[Message], bool]) -> None:
+        """It is offered the messages that wait already, too."""
+        self.taker = taker
+        for message in filter(taker, list(self._line.ids.values())):
+            self._line.withdraw(message.id)
+            self.confirm(message.id)
 
     def enqueue(self, message: Message, rank: int) -> None:
         self._line.add(message, rank)

@@ -23,6 +23,7 @@ class AgentOptions(TypedDict, total=False):
     agent_id: Its id, if that is not its name.
     stable: With False, the node makes an id up, and removes the agent soon after it leaves.
     scopes: Scopes to join. One that does not exist is created, open to all.
+    capabilities: MAP's object, or a list of skills, which is sent as its field `skills`.
     steering: Which of `inject` and `interrupt` it takes; both unless set.
     permissions: Its own rules, as MAP's `permissionOverrides`.
     """
@@ -36,7 +37,7 @@ class AgentOptions(TypedDict, total=False):
     visibility: wire.AgentVisibility
     metadata: Mapping[str, Any]
     environment: Mapping[str, Any]
-    capabilities: Mapping[str, Any]
+    capabilities: Mapping[str, Any] | Sequence[str]
     capability_descriptor: Mapping[str, Any]
     permissions: Mapping[str, Any]
     steering: Sequence[Literal["inject", "interrupt"]]
@@ -49,7 +50,11 @@ def _fields(name: str | None, options: AgentOptions) -> dict[str, Any]:
     if fields.pop("stable", True):
         fields.setdefault("agent_id", name)
     steering = dict.fromkeys(fields.pop("steering", ("inject", "interrupt")), True)
-    fields["capabilities"] = {"x-steering": steering, **fields.get("capabilities", {})}
+    declared = fields.get("capabilities", {})
+    fields["capabilities"] = {
+        "x-steering": steering,
+        **(declared if isinstance(declared, Mapping) else {"skills": declared}),
+    }
     if "permissions" in fields:
         fields["permission_overrides"] = convert(fields.pop("permissions"), Permissions)
     return fields
