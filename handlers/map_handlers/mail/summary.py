@@ -2,12 +2,13 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import json, structs
 
 from map_handlers import summaries
-from map_handlers.mail import turns
+from map_handlers.mail import guests, turns
 from map_handlers.mail.membership import Visitor, require_reader
 from map_handlers.mail.records import StoredTurn
 from map_handlers.summaries import Passage
@@ -24,7 +25,7 @@ _DECIDES = re.compile(r"\b(decided|decision:|agreed|approved|we will|we'll go wi
 
 
 async def summarize(call: Call, visitor: Visitor, params: wire.SummaryParams) -> wire.SummaryResult:
-    covered, passages, audience = await call.store.read(_gather, visitor, params)
+    covered, passages, audience = await call.store.read(_gather, visitor, params, guests.names_for(call))
     summary = await summaries.summarize(call.node, passages)
     result = wire.SummaryResult(summary.text, True, len(covered))
     if params.include:
@@ -35,7 +36,7 @@ async def summarize(call: Call, visitor: Visitor, params: wire.SummaryParams) ->
 
 
 def _gather(
-    reader: Reader, visitor: Visitor, params: wire.SummaryParams
+    reader: Reader, visitor: Visitor, params: wire.SummaryParams, name: Callable[[str], str]
 ) -> tuple[list[StoredTurn], list[Passage], list[str]]:
     """The latest turns in scope, their text, and who may see the summary of them."""
     conversation_id, scope = params.conversation_id, params.scope or wire.SummaryScope()
@@ -45,6 +46,8 @@ def _gather(
         if turn_id is not None:
             found.where(condition, turns.locate(reader, conversation_id, member, turn_id))
     covered = found.page(reader, descending=True, room=_MOST_BYTES).items[::-1]
+    for turn in covered:
+        turn.participant = name(turn.participant)
     passages = [Passage(turn.id, summaries.text_of(json.decode(turn.content)), turn.participant) for turn in covered]
     audience = [visitor.name]
     if covered and all(turn.visibility is None or turn.visibility.type == "all" for turn in covered):
