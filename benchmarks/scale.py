@@ -39,6 +39,7 @@ async def grow(node):
         await builder.send({"system": True}, correlation_id="needle")
 
         async def report(step):
+            await asyncio.sleep(3)  # Background work that the step caused.
             send = await millis(lambda: probe.send("probe", 1, delivery="fire-and-forget"), 300)
             page = await millis(lambda: probe.call("map/agents/list", {"limit": 100}), 20)
             replay = await millis(lambda: probe.replay(correlation_ids=["needle"]), 5)

@@ -59,9 +59,8 @@ def main():
         theirs = median(official(*shape) for _ in range(3))
         for delivery in ("fire-and-forget", "guaranteed"):
             mine = median(ours(delivery, *shape) for _ in range(3))
-            print(
-                f"{shape[0]} pairs, {shape[1]} in flight, {delivery}: {mine:,.0f} a second, {mine / theirs:.1f}x {theirs:,.0f}"
-            )
+            label = f"{shape[0]} pairs, {shape[1]} in flight, {delivery}"
+            print(f"{label}: {mine:,.0f} a second, {mine / theirs:.1f}x the official {theirs:,.0f}")
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ class Presence:
         suspects = [next(iter(courier.in_flight.values())) for courier in blamed if courier.in_flight]
         self._unbind(connection)
         node = self._node
-        return node.store.write(sessions.leave, node.settings, session.participant, session.link, suspects)
+        return node.store.write(sessions.leave, node.settings, [session], suspects)
 
     def leave_unawaited(self, connection: Connection, *, vanished: bool) -> None:
         if left := self.leave(connection, vanished=vanished):

@@ -22,10 +22,10 @@ def run(folder: Path, settings: Settings, extensions: list[Extension], on_ready:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+        # Messages leave no cycles, and what the start makes lives for ever: collecting often would be wasted work.
+        gc.set_threshold(50_000, 20, 20)
         async with Node(folder, settings, extensions).serving() as node:
-            # What exists now lives for ever, and messages leave no cycles: collecting often would be wasted work.
             gc.freeze()
-            gc.set_threshold(50_000, 20, 20)
             on_ready(node)
             reasons = [asyncio.create_task(event.wait()) for event in (stop, node.store.lost_track)]
             await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)

@@ -33,14 +33,10 @@ async def clear_up_after_nodes(node: Node) -> None:
     held = [session for session in node.directory.sessions.values() if session.link is not None]
     passing = [record for record in node.directory.scopes.values() if not record.scope.persistent]
     live = await node.store.engine.live_nodes()
-    await asyncio.gather(
-        *(
-            node.store.write(sessions.leave, node.settings, session.participant, session.link or "", [])
-            for session in held
-            if session.node not in live or (session.node == node.id and session.link not in node.presence.by_link)
-        ),
-        *(node.store.write(_delete_scope, r.scope.id, r.key) for r in passing if r.node not in live),
-    )
+    linked = node.presence.by_link
+    if lost := [s for s in held if s.node not in live or (s.node == node.id and s.link not in linked)]:
+        await node.store.write(sessions.leave, node.settings, lost, [])
+    await asyncio.gather(*(node.store.write(_delete_scope, r.scope.id, r.key) for r in passing if r.node not in live))
 
 
 def _delete_scope(tx: Transaction, scope_id: str, key: str) -> None:

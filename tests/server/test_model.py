@@ -82,7 +82,12 @@ async def test_the_node_agrees_with_the_model(node, seed):
             ({}, lambda sender, reached: True),
             ({"fromRoles": ["worker"], "scopes": []}, lambda sender, reached: sender.role == "worker"),
             ({"agents": ["agent-1", "*-2"]}, lambda sender, reached: sender.id in ("agent-1", "agent-2")),
-            ({"subtree": root.id}, lambda s, reached, root=root: any(root in [m, *m.ancestors] for m in [s, *reached])),
+            (
+                {"subtree": root.id},
+                lambda s, reached, root=root, me=me: (
+                    me.sees(root) and any(root in [m, *m.ancestors] for m in [s, *reached] if me.sees(m))
+                ),
+            ),
         ]
         for wanted, matches in filters:
             events = await wire.replay(eventTypes=["message.sent"], **wanted)

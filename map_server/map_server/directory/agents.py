@@ -28,11 +28,20 @@ from map_schemas.sessions import DisconnectPolicy
 from map_server.caller import Actor
 from map_server.delivery import mailbox
 from map_server.directory import scopes
-from map_server.directory.records import AgentRecord, load_agent, load_agents_where, load_session, save_agent
+from map_server.directory.records import (
+    AgentRecord,
+    load_agent,
+    load_agents_where,
+    load_session,
+    save_agent,
+    save_agents,
+)
 from map_server.ids import RESERVED_IDS, RESERVED_PREFIXES, new_id
 from map_server.rules import overlay, rules_of
 from map_server.settings import Settings
 from map_server.storage.transaction import Reader, Transaction
+
+_DEFAULT_POLICY = DisconnectPolicy()
 
 
 class Registration(NamedTuple):
@@ -161,18 +170,24 @@ def remove_if_overdue(tx: Transaction, agent_id: str) -> None:
         remove(tx, agent_id, "away for too long")
 
 
-def go_away(tx: Transaction, settings: Settings, agent: AgentRecord, policy: DisconnectPolicy | None) -> None:
-    policy = policy or DisconnectPolicy()
-    if policy.agent_behavior == "unregister":
-        remove(tx, agent.id, "its connection ended")
-        return
-    lasting = agent.named or policy.agent_behavior == "orphan"
-    stay = int(1000 * (settings.delivery.named_away_seconds if lasting else settings.delivery.generated_away_seconds))
-    if policy.agent_behavior == "grace-period" and policy.grace_period_ms is not None:
-        stay = min(policy.grace_period_ms, int(1000 * settings.delivery.named_away_seconds))
-    agent.away_since, agent.leaves_at = tx.now, tx.now + stay
-    save_agent(tx, agent)
-    _emit(tx, "agent_orphaned", agent, previousOwner=agent.owner)
+def go_away(tx: Transaction, settings: Settings, leaving: list[tuple[AgentRecord, DisconnectPolicy | None]]) -> None:
+    longest = int(1000 * settings.delivery.named_away_seconds)
+    staying, going = [], []
+    for agent, chosen in leaving:
+        policy = chosen or _DEFAULT_POLICY
+        if policy.agent_behavior == "unregister":
+            going.append(agent.id)
+            continue
+        lasting = agent.named or policy.agent_behavior == "orphan"
+        stay = longest if lasting else int(1000 * settings.delivery.generated_away_seconds)
+        if policy.agent_behavior == "grace-period" and policy.grace_period_ms is not None:
+            stay = min(policy.grace_period_ms, longest)
+        agent.away_since, agent.leaves_at = tx.now, tx.now + stay
+        staying.append(agent)
+        _emit(tx, "agent_orphaned", agent, previousOwner=agent.owner)
+    save_agents(tx, staying)
+    for agent_id in going:
+        remove(tx, agent_id, "its connection ended")
 
 
 def come_back(tx: Transaction, agent: AgentRecord) -> None:
@@ -189,7 +204,7 @@ def transfer(tx: Transaction, settings: Settings, agent_id: str, principal: str)
         raise AgentNotFound(f"the id {agent_id!r} has never been used", agentId=agent_id)
     if agent.principal != principal:
         if agent.online and not agent.removed:
-            go_away(tx, settings, agent, None)
+            go_away(tx, settings, [(agent, None)])
         agent.principal, agent.owner = principal, None
         save_agent(tx, agent)
 

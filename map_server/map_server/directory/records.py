@@ -110,8 +110,9 @@ def load_agent(reader: Reader, agent_id: str) -> AgentRecord | None:
     return None if blob is None else AGENTS.decode(blob)
 
 
-def load_agents_where(reader: Reader, column: str, value: str) -> list[AgentRecord]:
-    return [*map(AGENTS.decode, reader.column(f"SELECT record FROM agents WHERE {column} = ? AND removed = 0", value))]
+def load_agents_where(reader: Reader, column: str, *values: str) -> list[AgentRecord]:
+    query = f"SELECT record FROM agents WHERE {column} IN (VALUES {{rows}}) AND removed = 0"
+    return [AGENTS.decode(blob) for (blob,) in reader.bulk(query, [(value,) for value in values])]
 
 
 def load_scope(reader: Reader, scope_id: str) -> ScopeRecord | None:
@@ -119,25 +120,34 @@ def load_scope(reader: Reader, scope_id: str) -> ScopeRecord | None:
     return None if blob is None else SCOPES.decode(blob)
 
 
+def save_sessions(tx: Transaction, sessions: Sequence[SessionRecord]) -> None:
+    tx.bulk(
+        "DELETE FROM sessions WHERE participant IN (VALUES {rows})", [(s.participant,) for s in sessions if s.closed]
+    )
+    tx.bulk(
+        "INSERT INTO sessions VALUES {rows} ON CONFLICT (participant) DO UPDATE SET record = excluded.record",
+        [(session.participant, json.encode(session)) for session in sessions if not session.closed],
+    )
+    for session in sessions:
+        tx.signal(SESSIONS, session)
+
+
 def save_session(tx: Transaction, session: SessionRecord) -> None:
-    if session.closed:
-        tx.run("DELETE FROM sessions WHERE participant = ?", session.participant)
-    else:
-        tx.run(
-            "INSERT INTO sessions VALUES (?, ?) ON CONFLICT (participant) DO UPDATE SET record = excluded.record",
-            session.participant,
-            json.encode(session),
-        )
-    tx.signal(SESSIONS, session)
+    save_sessions(tx, [session])
+
+
+def save_agents(tx: Transaction, agents: Sequence[AgentRecord]) -> None:
+    tx.bulk(
+        "INSERT INTO agents VALUES {rows} ON CONFLICT (id) DO UPDATE SET removed = excluded.removed,"
+        " owner = excluded.owner, parent = excluded.parent, role = excluded.role, record = excluded.record",
+        [(a.id, int(a.removed), a.owner, a.profile.parent, a.profile.role, json.encode(a)) for a in agents],
+    )
+    for agent in agents:
+        tx.signal(AGENTS, agent)
 
 
 def save_agent(tx: Transaction, agent: AgentRecord) -> None:
-    tx.run(
-        "INSERT INTO agents VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET removed = excluded.removed,"
-        " owner = excluded.owner, parent = excluded.parent, role = excluded.role, record = excluded.record",
-        *(agent.id, int(agent.removed), agent.owner, agent.profile.parent, agent.profile.role, json.encode(agent)),
-    )
-    tx.signal(AGENTS, agent)
+    save_agents(tx, [agent])
 
 
 def save_scope(tx: Transaction, record: ScopeRecord) -> None:

@@ -2,7 +2,14 @@
 
 from map_server.delivery import mailbox
 from map_server.directory import agents
-from map_server.directory.records import SessionRecord, load_agents_where, load_session, save_session
+from map_server.directory.records import (
+    SESSIONS,
+    SessionRecord,
+    load_agents_where,
+    load_session,
+    save_session,
+    save_sessions,
+)
 from map_server.settings import Settings
 from map_server.storage.transaction import Transaction
 
@@ -29,21 +36,25 @@ def resume(tx: Transaction, session: SessionRecord) -> bool:
     return True
 
 
-def leave(tx: Transaction, settings: Settings, participant: str, link: str, suspects: list[mailbox.Slot]) -> None:
-    """Mark a session and its agents as away, unless another connection has resumed it.
+def leave(tx: Transaction, settings: Settings, held: list[SessionRecord], suspects: list[mailbox.Slot]) -> None:
+    """Mark sessions and their agents as away, but for those that another connection has resumed.
 
-    `suspects` are the messages that its client was working on, if it vanished without a word.
+    `suspects` are the messages that their clients were working on, if they vanished without a word.
     """
-    session = load_session(tx, participant)
-    if session is None or session.link != link:
+    links = {session.link for session in held}
+    query = "SELECT record FROM sessions WHERE participant IN (VALUES {rows})"
+    stored = [SESSIONS.decode(blob) for (blob,) in tx.bulk(query, [(session.participant,) for session in held])]
+    leaving = {session.participant: session for session in stored if session.link is not None and session.link in links}
+    if not leaving:
         return
-    session.link, session.active_at = None, tx.now
-    save_session(tx, session)
+    for session in leaving.values():
+        session.link, session.active_at = None, tx.now
+    save_sessions(tx, list(leaving.values()))
     mailbox.suspect(tx, suspects)
-    for agent in load_agents_where(tx, "owner", participant):
-        # Removing one agent changes its children, so each is read again.
-        agents.go_away(tx, settings, agents.require(tx, agent.id), session.policy)
-    _emit(tx, "participant_disconnected", session)
+    owned = load_agents_where(tx, "owner", *leaving)
+    agents.go_away(tx, settings, [(agent, leaving[agent.owner or ""].policy) for agent in owned])
+    for session in leaving.values():
+        _emit(tx, "participant_disconnected", session)
 
 
 def close(tx: Transaction, settings: Settings, participant: str) -> None:
@@ -52,7 +63,7 @@ def close(tx: Transaction, settings: Settings, participant: str) -> None:
     if session is None:
         return
     if session.link is not None:
-        leave(tx, settings, participant, session.link, [])
+        leave(tx, settings, [session], [])
     session.link, session.closed = None, True
     save_session(tx, session)
     mailbox.close(tx, participant)

@@ -1,10 +1,10 @@
 """A subscriber's filter, compiled to tests on log entries."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from msgspec import json, structs
+from msgspec import ValidationError, json, structs
 
 from map_schemas.events import Filter, MailFilter, Stream, TrajectoryFilter
 from map_server.directory.directory import Directory
@@ -24,7 +24,14 @@ _STREAMS: dict[Stream, list[str]] = {
 }
 _MISSING = object()
 # Subscribers test an event one after another, and a turn may be large.
-_decoded = lru_cache(maxsize=4)(json.decode)
+
+
+@lru_cache(maxsize=4)
+def _decoded(data: bytes) -> object:
+    try:
+        return json.decode(data)
+    except ValidationError:
+        return None  # It holds a number that is valid JSON but too large, and then matches nothing.
 
 
 def source_of(entry: Subject) -> str | None:
@@ -61,8 +68,11 @@ class Types(dict[str, bool]):
         return _DRAFT_TYPES.get(name, name)
 
 
-def compile_tests(wanted: Filter, directory: Directory) -> list[Test]:
-    """A test for each field that restricts, but for `eventTypes`."""
+def compile_tests(wanted: Filter, directory: Directory, sees: Callable[[str], bool]) -> list[Test]:
+    """A test for each field that restricts, but for `eventTypes`. Agents that the caller may not see match nothing."""
+
+    def about(entry: Subject) -> Iterator[str]:
+        return filter(sees, concerned(entry))
 
     def role_of(agent_id: str | None) -> str | None:
         agent = directory.known(agent_id)
@@ -75,7 +85,7 @@ def compile_tests(wanted: Filter, directory: Directory) -> list[Test]:
     if from_roles := set(wanted.from_roles or ()):
         tests.append(lambda entry: role_of(source_of(entry)) in from_roles)
     if roles := set(wanted.roles or ()):
-        tests.append(lambda entry: any(role_of(name) in roles for name in concerned(entry)))
+        tests.append(lambda entry: any(role_of(name) in roles for name in about(entry)))
     if scopes := set(wanted.scopes or ()):
         tests.append(lambda entry: entry.scope in scopes)
     if priorities := set(wanted.priorities or ()):
@@ -83,11 +93,13 @@ def compile_tests(wanted: Filter, directory: Directory) -> list[Test]:
     if correlation_ids := set(wanted.correlation_ids or ()):
         tests.append(lambda entry: entry.correlation_id in correlation_ids)
     if root := wanted.subtree:
-        tests.append(lambda entry: any(n == root or root in directory.ancestors(n) for n in concerned(entry)))
+        tests.append(
+            lambda entry: sees(root) and any(n == root or root in directory.ancestors(n) for n in about(entry))
+        )
     if above := wanted.descendants:
-        tests.append(lambda entry: any(above in directory.ancestors(name) for name in concerned(entry)))
+        tests.append(lambda entry: sees(above) and any(above in directory.ancestors(name) for name in about(entry)))
     if below := wanted.ancestors:
-        tests.append(lambda entry: not set(concerned(entry)).isdisjoint(directory.ancestors(below)))
+        tests.append(lambda entry: sees(below) and not set(about(entry)).isdisjoint(directory.ancestors(below)))
     if paths := wanted.environment_match:
         tests.append(lambda entry: any(_has_paths(found, paths) for found in environments(entry)))
     if pairs := wanted.metadata_match:
@@ -100,8 +112,8 @@ def compile_tests(wanted: Filter, directory: Directory) -> list[Test]:
 
 
 def _from(names: list[str]) -> Test:
-    exact, matches = set(names), any_glob(name for name in names if "*" in name)
-    return lambda entry: (source := source_of(entry)) is not None and (source in exact or matches(source))
+    matches = any_glob(names)
+    return lambda entry: (source := source_of(entry)) is not None and matches(source)
 
 
 def _priority(entry: Subject) -> str | None:

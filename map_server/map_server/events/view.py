@@ -1,6 +1,7 @@
 """The log as one caller sees it through one filter. Live events, catch-up and replay all come through here."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import UNSET, Raw, UnsetType, field, json, structs
@@ -85,7 +86,7 @@ class View:
         self._options = options or Options()
         self._flat = streams is not None
         self._types = Types(self.filter.event_types, streams, None if caller.operator else shown)
-        self._tests = compile_tests(self.filter, directory)
+        self._tests = compile_tests(self.filter, directory, partial(access.sees_agent, caller))
         if self._options.exclude_own_events:
             self._tests.append(lambda entry: not caller.goes_by(source_of(entry)))
         self._wants_sent, self._wants_delivered = self._types["message_sent"], self._types["message_delivered"]
