@@ -13,7 +13,7 @@ from statistics import median
 from benchmarks.compare import GENERATOR_CORE, LOADGEN, official_server, our_node
 from map_sdk import connect
 
-SECONDS = 4
+SECONDS, RUNS = 4, 3
 PAYLOAD = {"text": "x" * 245}
 
 
@@ -56,9 +56,9 @@ def official(*shape):
 def main():
     os.sched_setaffinity(0, {1})
     for shape in ((10, 32), (1, 1)):
-        theirs = median(official(*shape) for _ in range(3))
+        theirs = median(official(*shape) for _ in range(RUNS))
         for delivery in ("fire-and-forget", "guaranteed"):
-            mine = median(ours(delivery, *shape) for _ in range(3))
+            mine = median(ours(delivery, *shape) for _ in range(RUNS))
             label = f"{shape[0]} pairs, {shape[1]} in flight, {delivery}"
             print(f"{label}: {mine:,.0f} a second, {mine / theirs:.1f}x the official {theirs:,.0f}")
 
