@@ -1,7 +1,287 @@
-"""`client.councils`."""
+"""`client.councils`: form a council, take a seat on one, and do its work."""
 
-from map_sdk.client import Namespace
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from uuid import uuid4
+
+from map_schemas import councils as wire
+from map_schemas.councils import (
+    AlreadyVoted,
+    Artifact,
+    Assignment,
+    Council,
+    CouncilClosed,
+    CouncilError,
+    MissingSkills,
+    NotSeated,
+    Opportunity,
+    Proposal,
+    Remark,
+    RoleTaken,
+    SeatLimitReached,
+    VoteClosed,
+)
+from map_schemas.method import Method
+from map_sdk._opening import Opening
+from map_sdk.assessors import Assessment, Assessor, ModelAssessor, assess_by_skills
+from map_sdk.client import Client, Namespace
+from map_sdk.volunteer import Volunteer
+
+__all__ = [
+    "AlreadyVoted",
+    "Artifact",
+    "Assessment",
+    "Assessor",
+    "Assignment",
+    "Council",
+    "CouncilClosed",
+    "CouncilError",
+    "Councils",
+    "MissingSkills",
+    "ModelAssessor",
+    "NotSeated",
+    "Opportunity",
+    "Proposal",
+    "Remark",
+    "RoleTaken",
+    "SeatLimitReached",
+    "Volunteer",
+    "VoteClosed",
+    "assess_by_skills",
+]
+
+R = TypeVar("R")
+
+# A time, RFC 3339 text, or seconds from now.
+Deadline = datetime | str | float
+Roles = Sequence[str | Mapping[str, Any] | wire.RoleParams]
+
+
+class CreateOptions(TypedDict, total=False):
+    """A role is a name, or a mapping with `role_name` and any of `skills`, `required_skills` and `description`."""
+
+    repository: str
+    metadata: Mapping[str, Any]
+    formation_deadline: Deadline
+    core_roles: Roles
+    optional_roles: Roles
+    template: str
+    bidding_seconds: float
+    lease_seconds: float
+    seats_per_agent: int
+    council_id: str
+    ucxl_address: str
+    created_at: datetime | str
+
+
+class ClaimOptions(TypedDict, total=False):
+    capabilities: Sequence[str]
+    confidence: float
+    reasoning: str
+    agent_name: str
+    endpoint: str
+    p2p_addr: str
+
+
+class FromSeat(TypedDict, total=False):
+    """Attributes:
+    role_name: Which of its seats the agent acts from, if it has several.
+    fence: Refuse the call unless the seat still has this fencing number.
+    """
+
+    role_name: str
+    fence: int
+
+
+class ProposeOptions(FromSeat, total=False):
+    """As `map_schemas.councils.ProposeParams` describes them."""
+
+    artifact: str
+    quorum: float
+    threshold: float
+    abstentions: wire.Abstentions
+    deadline: Deadline
+    close_early: bool
+    proposal_id: str
+
+
+class SubmitOptions(FromSeat, total=False):
+    type: str
+    media_type: str
+    description: str
+    metadata: Mapping[str, Any]
 
 
 class Councils(Namespace):
-    pass
+    def __init__(self, client: Client, system: str | None = None) -> None:
+        super().__init__(client)
+        self._system = system
+        self._released: set[tuple[str | None, str]] = set() if system is None else client.councils._released
+
+    def at(self, system: str | None) -> Councils:
+        """The same calls for the councils of a peer system. None is this one."""
+        return self._client.councils if system is None else Councils(self._client, system)
+
+    # Forming
+
+    async def create(
+        self, project_name: str, project_brief: str | None = None, **options: Unpack[CreateOptions]
+    ) -> Council:
+        """Form a council, and tell every agent. Without `core_roles`, a template gives them."""
+        params = {"council_id": str(uuid4()), **options, "project_name": project_name, "project_brief": project_brief}
+        params["formation_deadline"] = _moment(options.get("formation_deadline"))
+        return await self._call(wire.CREATE, self._as_self(params), repeatable=True)
+
+    async def get(self, council_id: str) -> Council:
+        return await self._call(wire.GET, {"council_id": council_id})
+
+    async def list(
+        self,
+        status: wire.Status | Sequence[wire.Status] | None = None,
+        *,
+        holder: str | None = None,
+        open_seats: bool | None = None,
+    ) -> builtins.list[Council]:
+        """Every council that matches, oldest first."""
+        pages = await self._pages(wire.LIST, {"status": status, "holder": holder, "open_seats": open_seats})
+        return [council for page in pages for council in page.councils]
+
+    async def close(
+        self, council_id: str, status: Literal["completed", "cancelled"] | None = None, reason: str | None = None
+    ) -> Council:
+        """Without `status`, a council that is still forming is cancelled, and any other completed."""
+        return await self._call(wire.CLOSE, {"council_id": council_id, "status": status, "reason": reason})
+
+    # Seats
+
+    def volunteer(
+        self,
+        capabilities: Sequence[str] | None = None,
+        *,
+        assessor: Assessor = assess_by_skills,
+        min_confidence: float = 0.05,
+        where: Callable[[Opportunity], bool] | None = None,
+    ) -> Opening[Volunteer]:
+        """Watch for opportunities in the background, here and on peers, and take the seats that fit.
+
+        Core roles are tried first, then by confidence. Opportunities no longer reach the application; all other
+        messages do. Await it, or use it with `async with`.
+
+        Args:
+            capabilities: Unless given, those that the agent connected with, and its role.
+            where: Only councils for which this is true.
+        """
+        return Opening(Volunteer(self._client, capabilities, assessor, min_confidence, where)._open)
+
+    async def claim(self, council_id: str, role_name: str, **options: Unpack[ClaimOptions]) -> Assignment:
+        """Take a seat; or bid for it, and get the status `pending`, while the council collects bids.
+
+        Raises:
+            RoleTaken: Another agent holds it.
+            MissingSkills: This one lacks a required skill.
+            SeatLimitReached: This one has a seat already.
+        """
+        assignment = await self._act(wire.CLAIM, council_id, options, role_name=role_name)
+        assignment.system = self._system
+        return assignment
+
+    async def release(self, council_id: str, role_name: str | None = None, *, fence: int | None = None) -> Council:
+        """Give up one seat or bid, or all of them. From then on, `volunteer` leaves this council alone."""
+        self._released.add((self._system, council_id))
+        return await self._act(wire.RELEASE, council_id, {}, role_name=role_name, fence=fence)
+
+    async def dismiss(self, council_id: str, role_name: str) -> Council:
+        """As the convener, empty a seat."""
+        return await self._call(wire.RELEASE, {"council_id": council_id, "role_name": role_name, "dismiss": True})
+
+    # Working together
+
+    async def discuss(
+        self,
+        council_id: str,
+        kind: wire.RemarkKind,
+        text: str,
+        *,
+        in_reply_to: str | None = None,
+        **seat: Unpack[FromSeat],
+    ) -> Remark:
+        return await self._act(wire.DISCUSS, council_id, seat, kind=kind, text=text, in_reply_to=in_reply_to)
+
+    async def discussion(self, council_id: str, *, after: str | None = None) -> builtins.list[Remark]:
+        """The deliberation, oldest first; from its start, or `after` a turn."""
+        pages = await self._pages(wire.DISCUSSION, self._as_self({"council_id": council_id, "cursor": after}))
+        return [remark for page in pages for remark in page.remarks]
+
+    async def propose(
+        self, council_id: str, title: str, description: str | None = None, **options: Unpack[ProposeOptions]
+    ) -> Proposal:
+        """Open a vote. Its terms cannot be changed afterwards."""
+        params = {"proposal_id": str(uuid4()), **options, "deadline": _moment(options.get("deadline"))}
+        params |= {"council_id": council_id, "title": title, "description": description}
+        return await self._call(wire.PROPOSE, self._as_self(params), repeatable=True)
+
+    async def vote(
+        self,
+        council_id: str,
+        proposal_id: str,
+        choice: wire.Choice,
+        reason: str | None = None,
+        **seat: Unpack[FromSeat],
+    ) -> Proposal:
+        """Cast this agent's ballot, which is final. Gives the proposal as it then stands."""
+        return await self._act(wire.VOTE, council_id, seat, proposal_id=proposal_id, choice=choice, reason=reason)
+
+    async def proposal(self, council_id: str, proposal_id: str) -> Proposal:
+        return await self._call(wire.GET_PROPOSAL, {"council_id": council_id, "proposal_id": proposal_id})
+
+    async def proposals(self, council_id: str, status: wire.Outcome | None = None) -> builtins.list[Proposal]:
+        pages = await self._pages(wire.LIST_PROPOSALS, {"council_id": council_id, "status": status})
+        return [proposal for page in pages for proposal in page.proposals]
+
+    async def submit(self, council_id: str, name: str, content: Any, **options: Unpack[SubmitOptions]) -> Artifact:
+        """Deliver text or JSON as the next version of the artifact `name`."""
+        if isinstance(content, bytes | bytearray | memoryview):
+            raise TypeError("an artifact is text or JSON; decode the bytes, or write them as base64")
+        return await self._act(wire.SUBMIT_ARTIFACT, council_id, options, name=name, content=content)
+
+    async def artifacts(
+        self, council_id: str, *, type: str | None = None, name: str | None = None, all_versions: bool = False
+    ) -> builtins.list[Artifact]:
+        """The latest version of each artifact, without its content."""
+        params = {"council_id": council_id, "type": type, "name": name, "all_versions": all_versions}
+        return [artifact for page in await self._pages(wire.LIST_ARTIFACTS, params) for artifact in page.artifacts]
+
+    async def artifact(self, where: str, name: str | None = None, version: int | None = None) -> Artifact:
+        """An artifact with its content: by its `ucxl://` address, or by a council's id and its name."""
+        params = {"ucxl_address": where} if name is None else {"council_id": where, "name": name}
+        return await self._call(wire.GET_ARTIFACT, {**params, "version": version})
+
+    async def _act(self, method: Method[Any, R], council_id: str, options: Mapping[str, Any], **params: Any) -> R:
+        return await self._call(method, self._as_self({**options, **params, "council_id": council_id}))
+
+    def _as_self(self, params: dict[str, Any]) -> dict[str, Any]:
+        """A peer may know the agent by another id, so there the gateway says who calls."""
+        return params if self._system else {"agent_id": self._client._sender, **params}
+
+    async def _call(self, method: Method[Any, R], params: dict[str, Any], *, repeatable: bool = False) -> R:
+        """The node checks the params, and names any that is wrong."""
+        if self._system is not None:
+            return await self._client.federation.call(self._system, method, params)
+        return await self._client._channel.call(method, params, repeatable=repeatable)
+
+    async def _pages(self, method: Method[Any, R], params: dict[str, Any]) -> builtins.list[R]:
+        pages = [await self._call(method, params)]
+        while cursor := getattr(pages[-1], "next_cursor", None):
+            pages.append(await self._call(method, {**params, "cursor": cursor}))
+        return pages
+
+
+def _moment(deadline: Deadline | None) -> datetime | str | None:
+    """A naive time is local, as everywhere in Python."""
+    if isinstance(deadline, int | float):
+        return datetime.now(UTC) + timedelta(seconds=deadline)
+    return deadline.astimezone(UTC) if isinstance(deadline, datetime) else deadline

@@ -1,5 +1,8 @@
-"""Councils."""
+"""Councils: an opportunity goes out, agents take its seats, and the team deliberates, votes and delivers."""
 
+from map_handlers.councils import methods, upkeep
+from map_handlers.councils.records import MIGRATIONS
+from map_handlers.councils.settings import CouncilSettings
 from map_server.extension import Extension
 
-extension = Extension("councils")
+extension = Extension("councils", migrations=MIGRATIONS, settings=CouncilSettings).include(methods.part, upkeep.part)

@@ -1,0 +1,162 @@
+"""One council being changed in one transaction: its record, its events and its messages commit together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import NamedTuple
+
+from msgspec import Raw, json, structs
+
+from map_handlers.councils import records
+from map_handlers.councils.records import STANDINGS, TRANSITIONS, CouncilRecord
+from map_handlers.councils.settings import CouncilSettings
+from map_handlers.memory.settings import MemorySettings
+from map_schemas.addresses import REMOTE_PREFIX
+from map_schemas.councils import CouncilClosed, NotSeated, Opportunity, Seat, SeatedParams
+from map_schemas.messages import Envelope
+from map_server.delivery.posting import Posting, post
+from map_server.directory.records import load_agent
+from map_server.log.entries import MessageEntry
+from map_server.node import Node
+from map_server.peers import Peers
+from map_server.settings import Settings
+from map_server.storage.transaction import Transaction
+
+# Who councils' messages are from, and who owns their scopes and conversations.
+SYSTEM = "system"
+_GUARANTEED = {"delivery": "guaranteed"}
+
+
+class Context(NamedTuple):
+    """The parts of the node that may be used on a database thread."""
+
+    node_id: str
+    node_settings: Settings
+    settings: CouncilSettings
+    memory: MemorySettings
+    peers: Peers
+    next_message_id: Callable[[], str]
+
+    @classmethod
+    def of(cls, node: Node) -> Context:
+        settings = node.service(CouncilSettings), node.service(MemorySettings)
+        return cls(node.id, node.settings, *settings, node.router.peers, node.router.next_id)
+
+
+class Change:
+    def __init__(self, tx: Transaction, context: Context, record: CouncilRecord) -> None:
+        self.tx = tx
+        self.context = context
+        self.record = record
+        self.council = record.council
+        self.now: datetime = records.to_datetime(tx.now)
+        self._stored = json.encode(record)
+        self._postings: list[Posting] = []
+
+    # Checks
+
+    def require_live(self) -> None:
+        status = "expired" if self.record.is_overdue(self.tx.now) else self.council.status
+        if status not in TRANSITIONS:
+            why = ": its `formation_deadline` has passed" if status == "expired" else ""
+            raise CouncilClosed(f"council {self.record.id!r} is {status}{why}", status=status)
+
+    def seats_of(self, agent_id: str) -> list[Seat]:
+        return [seat for seat in self.council.seats if seat.agent_id == agent_id]
+
+    def require_seats(self, agent_id: str, params: SeatedParams) -> list[Seat]:
+        """The agent's seats that the call may be made from; at least one."""
+        self.require_live()
+        seats = [seat for seat in self.seats_of(agent_id) if params.role_name in (None, seat.role_name)]
+        if not seats:
+            what = f"the seat {params.role_name!r}" if params.role_name else "a seat"
+            raise NotSeated(f"{agent_id!r} does not hold {what} in council {self.record.id!r}")
+        if not (fenced := [seat for seat in seats if params.fence in (None, seat.fence)]):
+            raise NotSeated(f"`fence` {params.fence} is stale; the seat's is {seats[0].fence}", fence=seats[0].fence)
+        return fenced
+
+    # States
+
+    def move(self, happening: str) -> None:
+        """Follow the table of states. What it has no entry for changes nothing."""
+        previous = self.council.status
+        if status := TRANSITIONS[previous].get(happening):
+            self.council.status = status
+            if previous == "forming" and status == "active":
+                self.council.activated_at = self.now
+            self.emit(f"council.{'activated' if status == 'active' else status}", status=status, previous=previous)
+
+    def review_seats(self) -> None:
+        council = self.council
+        council.open_roles = [seat.role_name for seat in council.seats if seat.agent_id is None]
+        self.move("filled" if all(seat.agent_id for seat in council.core_roles) else "vacated")
+
+    def call_for_claims(self) -> None:
+        """Tell the peers now. Each node tells its own agents when it hears of the new call."""
+        self.record.calls += 1
+        self.tx.run("DELETE FROM council_told WHERE council = ?", self.record.id)
+        self.emit("council.opportunity.announced", open_roles=self.council.open_roles)
+        for system in self.context.peers.systems_exposed_to(self.record.tags):
+            self.context.peers.post(self.tx, system, Opportunity.of(self.council), _GUARANTEED)
+
+    # Telling
+
+    def emit(self, event_type: str, about: str | None = None, /, **data: object) -> None:
+        """An event for everyone who may see the agent that it is about."""
+        self._emit(event_type, about, None, data)
+
+    def confide(self, event_type: str, about: str | None = None, /, **data: object) -> None:
+        """An event for the holders and the convener."""
+        self._emit(event_type, about, [*self.record.holders, self.council.created_by], data)
+
+    def _emit(self, event_type: str, about: str | None, audience: list[str] | None, data: dict[str, object]) -> None:
+        agents = [about] if about else []
+        data = {"council_id": self.record.id, **({"agent_id": about} if about else {}), **data}
+        self.tx.emit(event_type, data, source=about, agents=agents, scope=self.council.scope_id, audience=audience)
+
+    def notify(self, agent_id: str, message_type: str, fields: dict[str, object]) -> None:
+        """Send a message to an agent here or on a peer, if it still exists."""
+        payload = {"type": message_type, "council_id": self.record.id, **fields}
+        if agent_id.startswith(REMOTE_PREFIX):
+            self.context.peers.post(self.tx, agent_id, payload, _GUARANTEED)
+        elif (agent := load_agent(self.tx, agent_id)) and not agent.removed:
+            posting = self.send([agent_id], {"agent": agent_id}, payload)
+            if not agent.online:
+                posting.entry = structs.replace(posting.entry, delivered=(), queued=[agent_id])
+
+    def send(self, recipients: Sequence[str], to: dict[str, object], payload: object) -> Posting:
+        message_id, address, now = self.context.next_message_id(), json.encode(to), self.tx.now
+        envelope = Envelope(message_id, SYSTEM, Raw(address), now, *map(Raw, map(json.encode, (payload, _GUARANTEED))))
+        entry = MessageEntry(message_id, SYSTEM, address, now, json.encode(envelope), recipients, "agent" in to)
+        entry.boxed = recipients
+        self._postings.append(posting := Posting(entry))
+        return posting
+
+    def finish(self) -> None:
+        """A full mailbox does not undo a change: its message becomes a dead letter."""
+        tx, record = self.tx, self.record
+        if self._postings:
+            post(tx, self.context.node_settings.delivery, self._postings)
+        if (encoded := json.encode(record)) != self._stored:
+            standing = record.standing()
+            tx.run(
+                "UPDATE councils SET status = ?, open_seats = ?, record = ?, standing = ? WHERE id = ?",
+                *(self.council.status, len(self.council.open_roles), encoded, json.encode(standing), record.id),
+            )
+            tx.signal(STANDINGS, standing)
+
+
+@contextmanager
+def changing(tx: Transaction, context: Context, council_id: str, system: str | None = None) -> Iterator[Change]:
+    """`system` is the peer that asks, if one does."""
+    change = Change(tx, context, records.load(tx, council_id))
+    require_exposed(context.peers, change.record, system)
+    yield change
+    change.finish()
+
+
+def require_exposed(peers: Peers, record: CouncilRecord, system: str | None) -> None:
+    if system is not None and not peers.exposes(system, record.tags):
+        raise records.not_found(record.id)

@@ -1,0 +1,130 @@
+"""A council's life: formed, announced, overtaken by its deadlines, closed."""
+
+from hashlib import sha256
+from uuid import uuid4
+
+from msgspec import json
+
+from map_handlers.councils import addresses, bidding, records, votes, workspace
+from map_handlers.councils.change import SYSTEM, Change, Context, changing
+from map_handlers.councils.records import IS_LIVE, TRANSITIONS, CouncilRecord, to_datetime, to_millis
+from map_handlers.mail import conversations
+from map_schemas.councils import CloseParams, Council, CreateParams, Opportunity, RoleParams, Seat
+from map_schemas.errors import AlreadyExists, InvalidParams, InvalidState, QuotaExceeded
+from map_server.caller import Actor
+from map_server.storage.transaction import Transaction
+
+Roles = tuple[list[RoleParams], list[RoleParams]]
+
+
+def create(tx: Transaction, context: Context, actor: Actor, params: CreateParams, roles: Roles) -> Council:
+    """Repeating a call that chose its `council_id` gives the council that the first one made."""
+    request = sha256(json.encode([actor.principal, params])).hexdigest()
+    if params.council_id and (known := records.find(tx, params.council_id)):
+        if known.request != request:
+            raise AlreadyExists(f"the `council_id` {known.id!r} is taken", council_id=known.id)
+        return known.council
+    if tx.value(f"SELECT count(*) FROM councils WHERE {IS_LIVE}") >= (most := context.settings.live_councils):
+        raise QuotaExceeded(f"the node has its limit of {most} live councils; close some first")
+    council = _drawn_up(tx.now, context, actor, params, roles)
+    workspace.open_conversation(tx, council)
+    record = CouncilRecord(council, actor.principal, request, workspace.open_scope(tx, context, council).key)
+    tx.run("INSERT INTO councils VALUES (?, ?, 'forming', 0, ?, NULL)", tx.next_seq, record.id, b"")
+    change = Change(tx, context, record)
+    change.emit("council.created", project_name=council.project_name, ucxl_address=council.ucxl_address)
+    change.review_seats()
+    change.call_for_claims()
+    change.finish()
+    return council
+
+
+def _drawn_up(now: int, context: Context, actor: Actor, params: CreateParams, roles: Roles) -> Council:
+    settings, council_id = context.settings, params.council_id or str(uuid4())
+    bidding_ends = now + int((params.bidding_seconds or 0) * 1000)
+    time_to_form = (params.bidding_seconds or 0) + settings.formation_seconds
+    deadline = records.deadline_of(params.formation_deadline, "formation_deadline", now, time_to_form)
+    if bidding_ends >= to_millis(deadline):
+        raise InvalidParams("`bidding_seconds` must end before the `formation_deadline`")
+    address = params.ucxl_address or addresses.of_council(params.project_name, council_id)
+    return Council(
+        council_id=council_id,
+        project_name=params.project_name,
+        project_brief=params.project_brief,
+        repository=params.repository,
+        metadata=params.metadata or {},
+        status="forming",
+        ucxl_address=address,
+        created_at=records.with_zone(params.created_at or to_datetime(now)),
+        formation_deadline=deadline,
+        open_roles=[],
+        seats_per_agent=params.seats_per_agent,
+        lease_seconds=params.lease_seconds or settings.lease_seconds,
+        bidding_until=to_datetime(bidding_ends) if params.bidding_seconds else None,
+        core_roles=[_seat(role, address, core=True) for role in roles[0]],
+        optional_roles=[_seat(role, address, core=False) for role in roles[1]],
+        created_by=actor.name,
+        scope_id="",
+        conversation_id="",
+    )
+
+
+def _seat(role: RoleParams, council_address: str, *, core: bool) -> Seat:
+    title = role.agent_name or role.role_name.replace("-", " ").replace("_", " ").title()
+    return Seat(
+        role_name=role.role_name,
+        agent_name=title,
+        required=core,
+        description=role.description or f"{'Core' if core else 'Optional'} council role: {title}",
+        skills=role.skills or [],
+        required_skills=role.required_skills or [],
+        ucxl_address=addresses.of_role(council_address, role.role_name),
+    )
+
+
+def announce(tx: Transaction, context: Context, council_id: str, agent_ids: list[str]) -> None:
+    """Send the opportunity to those of these agents that have not had the present call."""
+    with changing(tx, context, council_id) as change:
+        if not change.council.open_roles or change.record.is_overdue(tx.now):
+            return
+        rows = [(council_id, agent_id) for agent_id in agent_ids]
+        if untold := tx.bulk("INSERT INTO council_told VALUES {rows} ON CONFLICT DO NOTHING RETURNING agent", rows):
+            change.send([agent_id for (agent_id,) in untold], {"broadcast": True}, Opportunity.of(change.council))
+
+
+def meet_deadlines(tx: Transaction, context: Context, council_id: str, started_at: int) -> None:
+    with changing(tx, context, council_id) as change:
+        if not change.record.live:
+            return
+        if (until := change.council.bidding_until) and to_millis(until) <= tx.now:
+            bidding.seat_the_best(change, started_at)
+        votes.decide_overdue(change)
+        if change.record.is_overdue(tx.now):
+            _end(change, "overdue", "a core role was still vacant at the formation deadline")
+
+
+def close(change: Change, params: CloseParams) -> Council:
+    """Closing it again in the same way changes nothing."""
+    council = change.council
+    if params.status in (None, council.status) and council.status in ("completed", "cancelled"):
+        return council
+    change.require_live()
+    status = params.status or ("cancelled" if council.status == "forming" else "completed")
+    if status not in TRANSITIONS[council.status]:
+        raise InvalidState(f"a council that is {council.status} cannot be {status}", state=council.status)
+    votes.decide_overdue(change)
+    _end(change, status, params.reason)
+    return council
+
+
+def _end(change: Change, happening: str, reason: str | None) -> None:
+    """Its last holders keep their seats, and with them the right to read what it left."""
+    council, tx = change.council, change.tx
+    votes.cancel_open(change)
+    council.open_roles, council.bidding_until = [], None
+    council.closed_at, council.close_reason = change.now, reason
+    for table in ("council_told", "council_bids"):
+        tx.run(f"DELETE FROM {table} WHERE council = ?", council.council_id)
+    conversations.close(tx, council.conversation_id, SYSTEM, reason)
+    change.move(happening)
+    for holder in change.record.holders:
+        change.notify(holder, "council.closed", {"status": council.status, "reason": reason})

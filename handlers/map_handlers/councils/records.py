@@ -1,0 +1,170 @@
+"""Councils as they are stored, and the states that they pass through."""
+
+from datetime import UTC, datetime, timedelta
+
+from msgspec import Struct, json
+
+from map_schemas.councils import Council, Status
+from map_schemas.errors import InvalidParams, NotFound
+from map_server.storage.transaction import Reader, Topic
+
+MIGRATIONS = [
+    """
+    CREATE TABLE councils (
+        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, status TEXT NOT NULL, open_seats BIGINT NOT NULL,
+        record BLOB NOT NULL, standing BLOB
+    );
+    CREATE INDEX councils_by_status ON councils (status, seq);
+    CREATE TABLE council_holders (
+        agent TEXT NOT NULL, council TEXT NOT NULL, PRIMARY KEY (agent, council)
+    ) WITHOUT ROWID;
+    CREATE TABLE council_told (council TEXT NOT NULL, agent TEXT NOT NULL, PRIMARY KEY (council, agent)) WITHOUT ROWID;
+    CREATE TABLE council_bids (
+        council TEXT NOT NULL, agent TEXT NOT NULL, role TEXT NOT NULL, seq BIGINT NOT NULL, score BIGINT NOT NULL,
+        claim BLOB NOT NULL, PRIMARY KEY (council, agent, role)
+    );
+    CREATE TABLE council_proposals (
+        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, council TEXT NOT NULL, status TEXT NOT NULL,
+        deadline BIGINT NOT NULL, record BLOB NOT NULL
+    );
+    CREATE INDEX council_proposals_by_council ON council_proposals (council, status, deadline);
+    CREATE TABLE council_artifacts (
+        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, council TEXT NOT NULL, name TEXT NOT NULL,
+        version BIGINT NOT NULL, latest BIGINT NOT NULL, type TEXT NOT NULL, record BLOB NOT NULL,
+        UNIQUE (council, name, version)
+    );
+    CREATE TABLE council_contents (artifact INTEGER PRIMARY KEY, content BLOB NOT NULL);
+    """
+]
+
+# For each state, what can happen in it and the state that follows. A state with no row is final.
+TRANSITIONS: dict[Status, dict[str, Status]] = {
+    "forming": {"filled": "active", "overdue": "expired", "cancelled": "cancelled"},
+    "active": {"vacated": "degraded", "completed": "completed", "cancelled": "cancelled"},
+    "degraded": {"filled": "active", "completed": "completed", "cancelled": "cancelled"},
+}
+IS_LIVE = f"status IN ({', '.join(map(repr, TRANSITIONS))})"
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+class Lease(Struct, array_like=True, frozen=True):
+    """Attributes:
+    registered_at: Tells the holder from a later agent of the same id. 0 for a peer's agent.
+    """
+
+    role_name: str
+    agent_id: str
+    fence: int
+    registered_at: int
+
+
+class Standing(Struct):
+    """What every node keeps in memory of a live council.
+
+    Attributes:
+        call: The number of its present call for claims; 0 while no seat is open.
+        due_at: When its next deadline falls.
+    """
+
+    council_id: str
+    live: bool
+    call: int
+    due_at: int | None
+    bidding: bool
+    lease_ms: int
+    leases: list[Lease]
+    convener: str
+    principal: str
+
+
+class CouncilRecord(Struct):
+    """Attributes:
+    request: A digest of the call that created it, by which a repeat is known.
+    calls: How often it has called for claims.
+    fences: The last fencing number that it gave out.
+    vote_due_at: The earliest deadline of its open proposals.
+    """
+
+    council: Council
+    principal: str
+    request: str
+    scope_key: str
+    leases: dict[str, Lease] = {}
+    calls: int = 0
+    fences: int = 0
+    vote_due_at: int | None = None
+
+    @property
+    def id(self) -> str:
+        return self.council.council_id
+
+    @property
+    def live(self) -> bool:
+        return self.council.status in TRANSITIONS
+
+    @property
+    def holders(self) -> list[str]:
+        return list(dict.fromkeys(lease.agent_id for lease in self.leases.values()))
+
+    @property
+    def tags(self) -> object:
+        """What the exposure policy judges it by."""
+        return self.council.metadata.get("tags")
+
+    def is_overdue(self, now: int) -> bool:
+        return self.council.status == "forming" and to_millis(self.council.formation_deadline) <= now
+
+    def standing(self) -> Standing:
+        council = self.council
+        moments = [council.bidding_until, council.formation_deadline if council.status == "forming" else None]
+        due = [*(to_millis(moment) for moment in moments if moment), *filter(None, [self.vote_due_at])]
+        return Standing(
+            *(self.id, self.live, self.calls if council.open_roles else 0, min(due, default=None)),
+            *(council.bidding_until is not None, int(council.lease_seconds * 1000), [*self.leases.values()]),
+            *(council.created_by, self.principal),
+        )
+
+
+STANDINGS = Topic("council", Standing)
+decode_council = json.Decoder(CouncilRecord).decode
+
+
+def not_found(council_id: str) -> NotFound:
+    return NotFound(f"there is no council {council_id!r}", council_id=council_id)
+
+
+def find(reader: Reader, council_id: str) -> CouncilRecord | None:
+    blob = reader.value("SELECT record FROM councils WHERE id = ?", council_id)
+    return None if blob is None else decode_council(blob)
+
+
+def load(reader: Reader, council_id: str) -> CouncilRecord:
+    if (record := find(reader, council_id)) is None:
+        raise not_found(council_id)
+    return record
+
+
+def read_standings(reader: Reader) -> list[Standing]:
+    return [*map(STANDINGS.decode, reader.column(f"SELECT standing FROM councils WHERE {IS_LIVE}"))]
+
+
+def to_datetime(millis: int) -> datetime:
+    return _EPOCH + millis * _MILLISECOND
+
+
+def to_millis(moment: datetime) -> int:
+    return (with_zone(moment) - _EPOCH) // _MILLISECOND
+
+
+def with_zone(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def deadline_of(given: datetime | None, field: str, now: int, default_seconds: float) -> datetime:
+    if given is None:
+        return to_datetime(now + int(default_seconds * 1000))
+    if to_millis(given) <= now:
+        raise InvalidParams(f"`{field}` {given.isoformat()} is in the past; it is now {to_datetime(now).isoformat()}")
+    return with_zone(given)
