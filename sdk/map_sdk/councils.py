@@ -25,6 +25,7 @@ from map_schemas.councils import (
     SeatLimitReached,
     VoteClosed,
 )
+from map_schemas.errors import InvalidParams
 from map_schemas.method import Method
 from map_sdk._opening import Opening
 from map_sdk.assessors import Assessment, Assessor, ModelAssessor, assess_by_skills
@@ -55,6 +56,9 @@ __all__ = [
 ]
 
 R = TypeVar("R")
+
+# Anything longer is more likely a Unix time.
+_LONGEST_SECONDS = 1e9
 
 # A time, RFC 3339 text, or seconds from now.
 Deadline = datetime | str | float
@@ -283,5 +287,7 @@ class Councils(Namespace):
 def _moment(deadline: Deadline | None) -> datetime | str | None:
     """A naive time is local, as everywhere in Python."""
     if isinstance(deadline, int | float):
+        if not abs(deadline) < _LONGEST_SECONDS:
+            raise InvalidParams(f"a deadline given as a number is seconds from now, and {deadline:g} is too many")
         return datetime.now(UTC) + timedelta(seconds=deadline)
     return deadline.astimezone(UTC) if isinstance(deadline, datetime) else deadline

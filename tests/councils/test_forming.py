@@ -197,6 +197,7 @@ async def test_bad_params_are_refused_by_cause(start_node):
         ({"core_roles": ["a"], "optional_roles": ["a"]}, "twice"),
         ({"core_roles": [{"role_name": "a", "skill": []}]}, "skill"),
         ({"formation_deadline": "tomorrow"}, "formation_deadline"),
+        ({"formation_deadline": 1.8e9}, "seconds from now"),
         ({"formation_deadline": 60, "bidding_seconds": 120}, "bidding_seconds"),
         ({"ucxl_address": "http://elsewhere"}, "ucxl_address"),
     ]:

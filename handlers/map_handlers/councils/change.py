@@ -13,7 +13,7 @@ from map_handlers.councils import records
 from map_handlers.councils.records import STANDINGS, TRANSITIONS, CouncilRecord
 from map_handlers.councils.settings import CouncilSettings
 from map_handlers.memory.settings import MemorySettings
-from map_schemas.addresses import REMOTE_PREFIX
+from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
 from map_schemas.councils import CouncilClosed, NotSeated, Opportunity, Seat, SeatedParams
 from map_schemas.messages import Envelope
 from map_server.delivery.posting import Posting, post
@@ -120,7 +120,8 @@ class Change:
         """Send a message to an agent here or on a peer, if it still exists."""
         payload = {"type": message_type, "council_id": self.record.id, **fields}
         if agent_id.startswith(REMOTE_PREFIX):
-            self.context.peers.post(self.tx, agent_id, payload, _GUARANTEED)
+            if self.context.peers.exposes(split_remote_id(agent_id)[0], self.record.tags):
+                self.context.peers.post(self.tx, agent_id, payload, _GUARANTEED)
         elif (agent := load_agent(self.tx, agent_id)) and not agent.removed:
             posting = self.send([agent_id], {"agent": agent_id}, payload)
             if not agent.online:

@@ -77,6 +77,7 @@ class Standing(Struct):
     leases: list[Lease]
     convener: str
     principal: str
+    tags: list[str]
 
 
 class CouncilRecord(Struct):
@@ -109,9 +110,10 @@ class CouncilRecord(Struct):
         return list(dict.fromkeys(lease.agent_id for lease in self.leases.values()))
 
     @property
-    def tags(self) -> object:
+    def tags(self) -> list[str]:
         """What the exposure policy judges it by."""
-        return self.council.metadata.get("tags")
+        tags = self.council.metadata.get("tags")
+        return [tag for tag in tags if isinstance(tag, str)] if isinstance(tags, list) else []
 
     def is_overdue(self, now: int) -> bool:
         return self.council.status == "forming" and to_millis(self.council.formation_deadline) <= now
@@ -123,7 +125,7 @@ class CouncilRecord(Struct):
         return Standing(
             *(self.id, self.live, self.calls if council.open_roles else 0, min(due, default=None)),
             *(council.bidding_until is not None, int(council.lease_seconds * 1000), [*self.leases.values()]),
-            *(council.created_by, self.principal),
+            *(council.created_by, self.principal, self.tags),
         )
 
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterable
 from map_handlers.councils import assignment, lifecycle, records, seats
 from map_handlers.councils.change import Context
 from map_handlers.councils.records import STANDINGS, Lease, Standing
-from map_schemas.addresses import REMOTE_PREFIX
+from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
 from map_schemas.agents import ENDED_STATES
 from map_schemas.errors import Exhausted
 from map_server.caller import Caller
@@ -154,11 +154,13 @@ class Clock:
         node, standings = self._node, [self._standings[council_id] for council_id in self._councils_of[agent_id]]
         held = [(standing, lease) for standing in standings for lease in standing.leases if lease.agent_id == agent_id]
         if agent_id.startswith(REMOTE_PREFIX):
-            if node.router.peers.is_present(agent_id):
+            peers, system = node.router.peers, split_remote_id(agent_id)[0]
+            if peers.is_present(agent_id):
                 self._missing_since.pop(agent_id, None)
-                return []
-            away_ms = now - self._missing_since.setdefault(agent_id, now)
-            return [(standing.council_id, lease) for standing, lease in held if away_ms >= standing.lease_ms]
+                away_ms = -1
+            else:
+                away_ms = now - self._missing_since.setdefault(agent_id, now)
+            return [(s.council_id, ls) for s, ls in held if away_ms >= s.lease_ms or not peers.exposes(system, s.tags)]
         agent = node.directory.agents.get(agent_id)
         lapsed = [(s.council_id, ls) for s, ls in held if seats.has_lapsed(ls, agent, s.lease_ms, node.started_at, now)]
         if agent and agent.online and not lapsed:

@@ -27,7 +27,7 @@ def open_scope(tx: Transaction, context: Context, council: Council) -> ScopeReco
     params = CreateParams(
         scope_id=None if load_scope(tx, plain_id) else plain_id,
         name=council.project_name,
-        metadata={"council_id": council.council_id, "remember": True, "tags": council.metadata.get("tags", [])},
+        metadata={"council_id": council.council_id, "remember": True},
         join_policy="system",
         visibility="members",
         message_visibility="members",

@@ -1,0 +1,121 @@
+"""How quickly a council forms, and how often bidding fills it where first-come does not.
+
+python -m benchmarks.councils [--agents 100] [--rounds 30] [--rosters 200]
+"""
+
+import argparse
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from map_sdk import Agent, connect
+from map_sdk.councils import Council
+from tests.support.process import NodeProcess
+
+CORE_ROLES = 8
+BIDDING_SECONDS = 1.0
+_PATIENCE_SECONDS = 60
+
+# For each agent, the roles whose required skill it has.
+Roster = list[list[str]]
+ROLES = [f"role{n}" for n in range(CORE_ROLES)]
+
+
+async def formation(folder: Path, count: int, rounds: int) -> list[float]:
+    """Milliseconds from the call of `create` until its caller hears that the council is active."""
+    chance, times = random.Random(1), []
+    async with AsyncExitStack() as stack:
+        convener = await stack.enter_async_context(connect(data=folder))
+        template = await convener.councils.close((await convener.councils.create("Template")).council_id)
+        skills = [skill for seat in template.core_roles for skill in seat.skills]
+        for n in range(count):
+            agent = await stack.enter_async_context(connect(data=folder, name=f"agent-{n}"))
+            agent.on_message(_ignore)
+            await agent.councils.volunteer(chance.sample(skills, 6))
+        activations = await convener.subscribe(event_types=["council.activated"])
+        for n in range(rounds):
+            began = time.perf_counter()
+            council = await convener.councils.create(f"Project {n}")
+            await activations.next(_PATIENCE_SECONDS)
+            times.append((time.perf_counter() - began) * 1000)
+            await asyncio.sleep(0.2)  # The losers hear that they have lost.
+            await convener.councils.close(council.council_id)
+    return times
+
+
+async def _ignore(message: object) -> None:
+    pass
+
+
+def random_roster(chance: random.Random) -> Roster:
+    """From 8 to 12 agents: specialists with one or two roles, and generalists with three to six."""
+    sizes = [
+        chance.randint(1, 2) if chance.random() < 0.6 else chance.randint(3, 6) for _ in range(chance.randint(8, 12))
+    ]
+    return [chance.sample(ROLES, size) for size in sizes]
+
+
+def can_be_filled(roster: Roster) -> bool:
+    """By Hall's theorem, so that it owes nothing to the node's solver: any k roles need k agents between them."""
+    masks = [sum(1 << ROLES.index(role) for role in roles) for roles in roster]
+    return all(sum(bool(mask & wanted) for mask in masks) >= wanted.bit_count() for wanted in range(1 << len(ROLES)))
+
+
+async def fill(agents: Sequence[Agent], roster: Roster, options: Mapping[str, float]) -> Council:
+    """Agents come in the roster's order. Each claims its roles until it has one; or, when bidding, bids for all."""
+    roles = [{"role_name": role, "required_skills": [role]} for role in ROLES]
+    councils = agents[0].councils
+    council = await councils.create("Roster", core_roles=roles, **options)  # type: ignore[arg-type]
+    still_open = set(ROLES)
+    for agent, skills in zip(agents, roster, strict=False):
+        for role in [role for role in skills if role in still_open]:
+            if (await agent.councils.claim(council.council_id, role, capabilities=skills)).status == "accepted":
+                assert not options, "the bidding ended before all had bid"
+                still_open.remove(role)
+                break
+    while (council := await councils.get(council.council_id)).bidding_until:
+        await asyncio.sleep(0.1)
+    await councils.close(council.council_id)
+    return council
+
+
+async def compare(folder: Path, count: int) -> None:
+    chance = random.Random(1)
+    rosters = [random_roster(chance) for _ in range(count)]
+    possible = sum(map(can_be_filled, rosters))
+    print(f"{count} random rosters for {CORE_ROLES} core roles; {possible} of them can fill all")
+    async with AsyncExitStack() as stack:
+        agents = [await stack.enter_async_context(connect(data=folder, name=f"member-{n}")) for n in range(12)]
+        for agent in agents:
+            agent.on_message(_ignore)
+        for name, options in (("first-come", {}), ("bidding", {"bidding_seconds": BIDDING_SECONDS})):
+            filled = 0
+            for start in range(0, count, 10):
+                councils = await asyncio.gather(*(fill(agents, each, options) for each in rosters[start : start + 10]))
+                filled += sum(council.status == "active" for council in councils)
+            print(f"  {name:<10}  filled {filled} ({filled / max(possible, 1):.0%} of those)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--agents", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rosters", type=int, default=200)
+    wanted = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, NodeProcess(Path(scratch, "node")) as node:
+        times = asyncio.run(formation(node.folder, wanted.agents, wanted.rounds))
+        print(
+            f"Creation to active, {wanted.agents} agents contending for {CORE_ROLES} seats, {wanted.rounds} councils:"
+            f" median {statistics.median(times):.0f} ms, first {times[0]:.0f} ms, slowest {max(times):.0f} ms"
+        )
+        if wanted.rosters:
+            asyncio.run(compare(node.folder, wanted.rosters))
+
+
+if __name__ == "__main__":
+    main()
