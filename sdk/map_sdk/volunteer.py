@@ -36,6 +36,7 @@ _RETRY_SECONDS = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
 class _Notice(Struct):
     type: str
     council_id: str
+    reason: str | None = None
 
 
 class Volunteer(Namespace):
@@ -144,6 +145,8 @@ class Volunteer(Namespace):
                 return True
             if notice.type == "council.assigned" and (system, notice.council_id) in self._bidding:
                 self._note_seat(system, json.decode(message.raw_payload, type=Assignment))
+            elif notice.type == "council.unseated" and notice.reason == "dismissed":
+                self._client.councils._released.add((system, notice.council_id))
             elif notice.type == "council.closed":
                 self._fences.pop((system, notice.council_id), None)
                 self._bidding.discard((system, notice.council_id))

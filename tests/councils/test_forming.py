@@ -2,6 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from map_schemas.delivery import LIST_DEAD_LETTERS, DeadLetterQuery
 from map_sdk import AlreadyExists, InvalidParams, InvalidState, NotFound, PermissionDenied, QuotaExceeded
 from map_sdk.councils import CouncilClosed
 from map_server.problems import SetupError
@@ -122,6 +123,22 @@ async def test_an_agent_that_arrives_after_a_restart_is_told(node):
     await (await node.client()).councils.create("Launch")
     await node.restart()
     assert (await message_of(await node.join("late"), "council.opportunity"))["project_name"] == "Launch"
+
+
+async def test_a_new_agent_of_an_old_id_is_told_again(node):
+    first = await node.join("ada")
+    await first.councils.create("Launch")
+    await message_of(first, "council.opportunity")
+    await first.unregister()
+    assert (await message_of(await node.join("ada"), "council.opportunity"))["project_name"] == "Launch"
+
+
+async def test_full_mailboxes_do_not_stop_a_council_and_lose_nothing(start_node):
+    node = await start_node(delivery={"total_bytes": 10})
+    council_id, [agent] = await seated(node, ["a"])
+    assert (await agent.councils.get(council_id)).status == "active"
+    letters = (await (await node.admin()).call(LIST_DEAD_LETTERS, DeadLetterQuery())).dead_letters
+    assert "council.assigned" in [letter.message["payload"]["type"] for letter in letters]
 
 
 async def test_an_agent_that_answers_everything_can_answer_an_opportunity(node):

@@ -94,6 +94,8 @@ async def test_it_leaves_alone_what_was_released_or_is_not_wanted(node):
     volunteer = await agent.councils.volunteer(where=lambda opportunity: opportunity.project_name != "Dull")
     await agent.councils.create("Released", core_roles=ROLES)
     await agent.councils.release((await volunteer.next(20)).council_id)
+    await agent.councils.create("Dismissed", core_roles=ROLES)
+    await agent.councils.dismiss((await volunteer.next(20)).council_id, "coder")
     await agent.councils.create("Dull", core_roles=ROLES)
     wanted = await agent.councils.create("Wanted", core_roles=ROLES)
     assert (await volunteer.next(20)).council_id == wanted.council_id

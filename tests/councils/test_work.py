@@ -159,6 +159,9 @@ async def test_the_councils_memory_keeps_artifacts_and_decisions_for_its_holders
     assert (found.meta["status"], found.expires_at) == ("accepted", None)
     for outsider in (gone, await node.join("outsider")):
         assert await outsider.memory.query("shard tenant gossip") == []
+    await b.unregister()
+    back = await node.join("b")
+    assert await until(lambda: back.memory.query("flamingo"))
 
 
 async def test_the_convener_and_operators_read_the_work_and_others_see_only_the_seats(node):

@@ -15,7 +15,9 @@ from map_handlers.councils.settings import CouncilSettings
 from map_handlers.memory.settings import MemorySettings
 from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
 from map_schemas.councils import CouncilClosed, NotSeated, Opportunity, Seat, SeatedParams
+from map_schemas.errors import MapError
 from map_schemas.messages import Envelope
+from map_server.delivery import dead_letters
 from map_server.delivery.posting import Posting, post
 from map_server.directory.records import load_agent
 from map_server.log.entries import MessageEntry
@@ -139,7 +141,10 @@ class Change:
         """A full mailbox does not undo a change: its message becomes a dead letter."""
         tx, record = self.tx, self.record
         if self._postings:
-            post(tx, self.context.node_settings.delivery, self._postings)
+            outcomes = post(tx, self.context.node_settings.delivery, self._postings)
+            for posting, outcome in zip(self._postings, outcomes, strict=True):
+                for recipient in posting.entry.boxed if isinstance(outcome, MapError) else ():
+                    dead_letters.add(tx, posting.entry, recipient, "mailbox_full")
         if (encoded := json.encode(record)) != self._stored:
             standing = record.standing()
             tx.run(

@@ -9,7 +9,7 @@ from map_handlers.councils import addresses, bidding, records, votes, workspace
 from map_handlers.councils.change import SYSTEM, Change, Context, changing
 from map_handlers.councils.records import IS_LIVE, TRANSITIONS, CouncilRecord, to_datetime, to_millis
 from map_handlers.mail import conversations
-from map_schemas.councils import CloseParams, Council, CreateParams, Opportunity, RoleParams, Seat
+from map_schemas.councils import CloseParams, Council, CreateParams, RoleParams, Seat
 from map_schemas.errors import AlreadyExists, InvalidParams, InvalidState, QuotaExceeded
 from map_server.caller import Actor
 from map_server.storage.transaction import Transaction
@@ -79,16 +79,6 @@ def _seat(role: RoleParams, council_address: str, *, core: bool) -> Seat:
         required_skills=role.required_skills or [],
         ucxl_address=addresses.of_role(council_address, role.role_name),
     )
-
-
-def announce(tx: Transaction, context: Context, council_id: str, agent_ids: list[str]) -> None:
-    """Send the opportunity to those of these agents that have not had the present call."""
-    with changing(tx, context, council_id) as change:
-        if not change.council.open_roles or change.record.is_overdue(tx.now):
-            return
-        rows = [(council_id, agent_id) for agent_id in agent_ids]
-        if untold := tx.bulk("INSERT INTO council_told VALUES {rows} ON CONFLICT DO NOTHING RETURNING agent", rows):
-            change.send([agent_id for (agent_id,) in untold], {"broadcast": True}, Opportunity.of(change.council))
 
 
 def meet_deadlines(tx: Transaction, context: Context, council_id: str, started_at: int) -> None:

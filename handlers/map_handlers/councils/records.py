@@ -1,11 +1,13 @@
 """Councils as they are stored, and the states that they pass through."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct, json
 
 from map_schemas.councils import Council, Status
 from map_schemas.errors import InvalidParams, NotFound
+from map_server.storage.engine import Row
 from map_server.storage.transaction import Reader, Topic
 
 MIGRATIONS = [
@@ -18,7 +20,10 @@ MIGRATIONS = [
     CREATE TABLE council_holders (
         agent TEXT NOT NULL, council TEXT NOT NULL, PRIMARY KEY (agent, council)
     ) WITHOUT ROWID;
-    CREATE TABLE council_told (council TEXT NOT NULL, agent TEXT NOT NULL, PRIMARY KEY (council, agent)) WITHOUT ROWID;
+    CREATE TABLE council_told (
+        council TEXT NOT NULL, agent TEXT NOT NULL, registered_at BIGINT NOT NULL,
+        PRIMARY KEY (council, agent, registered_at)
+    ) WITHOUT ROWID;
     CREATE TABLE council_bids (
         council TEXT NOT NULL, agent TEXT NOT NULL, role TEXT NOT NULL, seq BIGINT NOT NULL, score BIGINT NOT NULL,
         claim BLOB NOT NULL, PRIMARY KEY (council, agent, role)
@@ -150,6 +155,12 @@ def load(reader: Reader, council_id: str) -> CouncilRecord:
 
 def read_standings(reader: Reader) -> list[Standing]:
     return [*map(STANDINGS.decode, reader.column(f"SELECT standing FROM councils WHERE {IS_LIVE}"))]
+
+
+def last_held_by(reader: Reader, agent_ids: Iterable[str]) -> list[Row]:
+    """The councils that ended while one of these agents had a seat, each with that agent."""
+    joined = f"council_holders JOIN councils ON id = council WHERE NOT {IS_LIVE}"
+    return reader.bulk(f"SELECT council, agent FROM {joined} AND agent IN (VALUES {{rows}})", [(i,) for i in agent_ids])
 
 
 def to_datetime(millis: int) -> datetime:

@@ -4,22 +4,19 @@ It looks only at what is in memory. Each transaction checks again, so any number
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator
 
-from map_handlers.councils import assignment, lifecycle, records, seats
+from map_handlers.councils import assignment, lifecycle, records, seats, workspace
 from map_handlers.councils.change import Context
+from map_handlers.councils.herald import Herald
 from map_handlers.councils.records import STANDINGS, Lease, Standing
 from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
-from map_schemas.agents import ENDED_STATES
-from map_schemas.errors import Exhausted
-from map_server.caller import Caller
 from map_server.directory.records import AgentRecord
 from map_server.extension import Extension
 from map_server.ids import now_ms
 from map_server.node import Node
 
 _SWEEP_SECONDS = 0.1
-_RETRY_SECONDS = 0.5
 
 part = Extension("councils")
 
@@ -34,68 +31,29 @@ async def run(node: Node) -> AsyncIterator[None]:
     node.store.on(STANDINGS, clock.note)
     node.directory.agent_listeners.extend((herald.note_agent, clock.note_agent))
     node.spawn(herald.run())
+    node.every(_SWEEP_SECONDS, Homecomings(node).sweep)
     node.every(_SWEEP_SECONDS, clock.sweep)
     yield
 
 
-class Herald:
-    """Tells this node's agents of open seats: all of them at a new call, and each one as it arrives."""
+class Homecomings:
+    """A removed agent leaves its scopes. Registered again, it gets back those of the councils that it saw out."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._calling: dict[str, Standing] = {}
-        self._new_calls: set[str] = set()
-        self._arrivals: set[str] = set()
-        self._due = asyncio.Event()
+        self._registered: set[str] = set()
+        node.directory.agent_listeners.append(self._note_agent)
 
-    def note(self, standing: Standing) -> None:
-        before = self._calling.get(standing.council_id)
-        if not standing.call:
-            self._calling.pop(standing.council_id, None)
-            return
-        self._calling[standing.council_id] = standing
-        if before is None or before.call != standing.call:
-            self._new_calls.add(standing.council_id)
-            self._due.set()
+    def _note_agent(self, before: AgentRecord | None, agent: AgentRecord) -> None:
+        if before is None and not agent.removed and agent.owner in self._node.presence.online:
+            self._registered.add(agent.id)
 
-    def note_agent(self, before: AgentRecord | None, agent: AgentRecord) -> None:
-        if self._calling and _can_serve(agent) and not (before and _can_serve(before)):
-            self._arrivals.add(agent.id)
-            self._due.set()
-
-    async def run(self) -> None:
-        while True:
-            await self._due.wait()
-            self._due.clear()
-            new_calls, arrivals, self._new_calls, self._arrivals = self._new_calls, self._arrivals, set(), set()
-            try:
-                await self._announce(new_calls, arrivals)
-            except Exhausted:
-                await asyncio.sleep(_RETRY_SECONDS)
-                self._new_calls |= new_calls
-                self._arrivals |= arrivals
-                self._due.set()
-
-    async def _announce(self, new_calls: set[str], arrivals: set[str]) -> None:
-        node, context = self._node, Context.of(self._node)
-        everyone, newcomers = self._here(node.directory.agents if new_calls else ()), self._here(arrivals)
-        await _all_of(
-            node.store.write(lifecycle.announce, context, council_id, recipients)
-            for council_id, standing in self._calling.items()
-            if (recipients := self._willing(standing, everyone if council_id in new_calls else newcomers))
-        )
-
-    def _here(self, agent_ids: Iterable[str]) -> list[str]:
-        agents, online = self._node.directory.agents, self._node.presence.online
-        return [i for i in agent_ids if (agent := agents.get(i)) and _can_serve(agent) and agent.owner in online]
-
-    def _willing(self, standing: Standing, agent_ids: list[str]) -> list[str]:
-        """A council is no way around the rules that keep its convener from messaging an agent."""
-        access, convener = self._node.access, standing.convener
-        if not access.ruled:
-            return agent_ids
-        caller = Caller(convener, convener, standing.principal, "agent", frozenset())
-        return [agent_id for agent_id in agent_ids if not access.refusal_to_message(caller, convener, agent_id)]
+    async def sweep(self) -> None:
+        if agent_ids := set(self._registered):
+            store, context = self._node.store, Context.of(self._node)
+            for council_id, agent_id in await store.read(records.last_held_by, agent_ids):
+                await store.write(workspace.readmit, context, council_id, agent_id)
+            self._registered -= agent_ids
 
 
 class Clock:
@@ -143,7 +101,7 @@ class Clock:
             writes = [
                 write(seats.lapse, context, council_id, leases, started_at) for council_id, leases in lapsed.items()
             ]
-            await _all_of([*writes, *(write(lifecycle.meet_deadlines, context, each, started_at) for each in due)])
+            await asyncio.gather(*writes, *(write(lifecycle.meet_deadlines, context, each, started_at) for each in due))
 
     def _lapsed_leases(self, agent_id: str, now: int) -> list[tuple[str, Lease]]:
         if not self._councils_of[agent_id]:
@@ -166,14 +124,3 @@ class Clock:
         if agent and agent.online and not lapsed:
             self._watched.remove(agent_id)
         return lapsed
-
-
-def _can_serve(agent: AgentRecord) -> bool:
-    return agent.online and not agent.removed and agent.state not in ENDED_STATES
-
-
-async def _all_of(writes: Iterable[Awaitable[None]]) -> None:
-    """Wait for all, even if one fails."""
-    for outcome in await asyncio.gather(*writes, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome

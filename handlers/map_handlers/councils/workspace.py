@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import json
 
-from map_handlers.councils.change import SYSTEM, Change, Context
+from map_handlers.councils.change import SYSTEM, Change, Context, changing
 from map_handlers.councils.records import to_datetime
 from map_handlers.mail import conversations, reads, turns
 from map_handlers.mail import records as mail_records
@@ -57,7 +57,7 @@ def scope_of(change: Change) -> ScopeRecord:
 def join_scope(change: Change, agent_id: str) -> AgentRecord | None:
     """Gives the agent, unless it is a peer's: scopes hold local agents only."""
     scope, agent = scope_of(change), load_agent(change.tx, agent_id)
-    if agent is not None:
+    if agent is not None and not agent.removed:
         _put_in(change.tx, scope, agent)
     return agent
 
@@ -65,6 +65,11 @@ def join_scope(change: Change, agent_id: str) -> AgentRecord | None:
 def admit(change: Change, agent_id: str) -> AgentRecord | None:
     conversations.add_participant(change.tx, change.council.conversation_id, agent_id)
     return join_scope(change, agent_id)
+
+
+def readmit(tx: Transaction, context: Context, council_id: str, agent_id: str) -> None:
+    with changing(tx, context, council_id) as change:
+        join_scope(change, agent_id)
 
 
 def expel(change: Change, agent_id: str, reason: str) -> None:
