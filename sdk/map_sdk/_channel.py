@@ -43,13 +43,14 @@ class _Incoming(Struct, gc=False):
     params: Raw = Raw(b"{}")
 
 
-class _Pending(Struct):
+class _Pending(Struct, gc=False):
     future: asyncio.Future[Any]
     method: str
     frame: bytes
     read: Callable[[Raw], Any]
     repeatable: bool
-    timer: asyncio.TimerHandle
+    seconds: float
+    deadline: float
     sent: bool
 
 
@@ -85,6 +86,7 @@ class Channel:
         self.ended: MapError | None = None
         self._loop = asyncio.get_running_loop()
         self._ids = count(1)
+        self._timer: asyncio.TimerHandle | None = None
         self._pending: dict[int, _Pending] = {}
 
     def call(
@@ -112,13 +114,13 @@ class Channel:
             read = _passing_to(then, read)
         future: asyncio.Future[R] = self._loop.create_future()
         seconds = self.timeout if timeout is None else timeout
-        timer = self._loop.call_later(seconds, self._expire, request_id, seconds)
+        deadline = self._loop.time() + seconds
         again = (repeatable or method.repeatable) and not setting_up
         sent = self.ready or setting_up
         if sent and self.socket is None:
-            timer.cancel()
             raise ConnectionLost("the connection was lost while it was being set up")
-        self._pending[request_id] = _Pending(future, method.name, frame, read, again, timer, sent)
+        self._pending[request_id] = _Pending(future, method.name, frame, read, again, seconds, deadline, sent)
+        self._expire_by(deadline)
         if sent and self.socket is not None:
             self.socket.send(frame)
         return future
@@ -160,11 +162,12 @@ class Channel:
 
     def end(self, error: MapError) -> None:
         self.ended, self.ready = error, False
+        if self._timer is not None:
+            self._timer.cancel()
         for request_id in list(self._pending):
             self._fail(request_id, copy(error))
 
     def _answer(self, pending: _Pending, incoming: _Incoming) -> None:
-        pending.timer.cancel()
         try:
             if (error := incoming.error) is not None:
                 raise MapError.from_wire(error.code, error.message, error.data)
@@ -176,12 +179,23 @@ class Channel:
             if not pending.future.done():
                 pending.future.set_result(result)
 
-    def _expire(self, request_id: int, seconds: float) -> None:
-        self._fail(request_id, Timeout(f"{self._pending[request_id].method} was not answered in {seconds:g} s"))
+    def _expire_by(self, deadline: float) -> None:
+        """One timer serves all calls; a timer for each would cost as much as the call."""
+        if self._timer is None or deadline < self._timer.when():
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(deadline, self._expire)
+
+    def _expire(self) -> None:
+        self._timer, now = None, self._loop.time()
+        for request_id, pending in list(self._pending.items()):
+            if pending.deadline <= now:
+                self._fail(request_id, Timeout(f"{pending.method} was not answered in {pending.seconds:g} s"))
+            else:
+                self._expire_by(pending.deadline)
 
     def _fail(self, request_id: int, error: MapError) -> None:
         pending = self._pending.pop(request_id)
-        pending.timer.cancel()
         if not pending.future.done():
             pending.future.set_exception(error)
 

@@ -1,4 +1,8 @@
-"""Runs a message handler: off the read loop, one message at a time, and open to steering."""
+"""Runs a message handler: off the read loop, one message at a time, and open to steering.
+
+One task handles message after message, which costs far less than a task for each. When a handler gives up its turn,
+a new task takes over the line, and the old one ends with that handler.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import ContextVar, copy_context
-from functools import partial
 from typing import Any
 
 from map_schemas.errors import MapError
@@ -22,15 +24,16 @@ logger = logging.getLogger("map_sdk")
 
 _FIRST_RETRY_SECONDS = 0.05
 _FINISH_SECONDS = 2
+# Handlers that never wait must still let the event loop turn.
+_MESSAGES_PER_TURN = 64
 
-_turn: ContextVar[asyncio.Event | None] = ContextVar("map_sdk_turn", default=None)
-_handling: ContextVar[Message | None] = ContextVar("map_sdk_handling", default=None)
+_handling: ContextVar[tuple[Handlers, Message] | None] = ContextVar("map_sdk_handling", default=None)
 
 
 def let_next_start() -> None:
     """A handler that is about to await an answer gives up its turn: the answer may depend on a later message."""
-    if turn := _turn.get():
-        turn.set()
+    if handling := _handling.get():
+        handling[0].pass_turn(handling[1])
 
 
 def in_own_thread(work: Callable[[Any], Any], argument: object) -> asyncio.Future[Any]:
@@ -51,33 +54,64 @@ def in_own_thread(work: Callable[[Any], Any], argument: object) -> asyncio.Futur
 class Handlers:
     def __init__(self, inbox: Inbox, handler: Callable[[Any], Any], attempts: int) -> None:
         self._inbox = inbox
-        self._handler = handler
         self._is_async = inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
+        self._handler = handler
+        self._call = handler if self._is_async else self._call_in_thread
         self._attempts = attempts
-        self._running: dict[Message, asyncio.Task[None]] = {}
+        self._running: dict[Message, asyncio.Task[Any]] = {}
         self._injected: dict[Message, list[Message]] = {}
+        self._stopping = False
+        self._context = copy_context()
         inbox.steer = self._steer
-        self._task = asyncio.create_task(self._serve())
+        self._take_over()
+
+    def pass_turn(self, message: Message) -> None:
+        if self._running.get(message) is self._server and not self._stopping:
+            self._take_over()
 
     async def stop(self) -> None:
         """Give running handlers a moment to finish. Those that do not are cancelled, and their messages come again."""
-        self._task.cancel()
-        if (own := _handling.get()) in self._running:
+        self._stopping = True
+        own = handling[1] if (handling := _handling.get()) else None
+        if own in self._running:
             own.ack()  # A handler that closes the connection is done with its message.
-        others = [task for message, task in self._running.items() if message is not own]
-        if others:
-            await asyncio.wait(others, timeout=_FINISH_SECONDS)
-        for task in others:
-            task.cancel()
-        await asyncio.wait([self._task, *others], timeout=_FINISH_SECONDS)
+        tasks = [task for message, task in self._running.items() if message is not own]
+        if self._server not in self._running.values():
+            self._server.cancel()
+            tasks.append(self._server)
+        if tasks and (unfinished := (await asyncio.wait(tasks, timeout=_FINISH_SECONDS))[1]):
+            for task in unfinished:
+                task.cancel()
+            await asyncio.wait(unfinished, timeout=_FINISH_SECONDS)
+
+    def _take_over(self) -> None:
+        self._server = asyncio.create_task(self._serve(), context=self._context.copy())
 
     async def _serve(self) -> None:
-        with suppress(MapError):  # The inbox has ended; `run_forever` tells why.
-            while True:
-                message, turn = await self._inbox.take(), asyncio.Event()
-                self._running[message] = task = asyncio.create_task(self._handle(message, turn))
-                task.add_done_callback(partial(self._ended, message, turn))
-                await turn.wait()
+        task, handled = self._server, 0
+        while task is self._server and not self._stopping:
+            try:
+                message = await self._inbox.take()
+            except MapError:
+                return  # The inbox has ended; `run_forever` tells why.
+            self._running[message] = task
+            _handling.set((self, message))
+            try:
+                await self._handle(message)
+            except asyncio.CancelledError:
+                if task.cancelling() > (message.interrupted and self._is_async):
+                    raise
+                if not message.interrupted:
+                    message.reject("its handler was cancelled")
+            finally:
+                del self._running[message]
+            if message.interrupted and self._is_async:
+                task.uncancel()
+            self._finish(message)
+            handled += 1
+            # The confirmation leaves before work on the next message can crash the process.
+            if not self._inbox.flush() or handled % _MESSAGES_PER_TURN == 0:
+                await asyncio.sleep(0)
 
     def _steer(self, steering: Message) -> bool:
         if steering.steering == "interrupt":
@@ -93,9 +127,7 @@ class Handlers:
             self._injected.setdefault(working_on, []).append(steering)
         return working_on is not None
 
-    async def _handle(self, message: Message, turn: asyncio.Event) -> None:
-        _turn.set(turn)
-        _handling.set(message)
+    async def _handle(self, message: Message) -> None:
         for attempt in range(1, self._attempts + 1):
             try:
                 answer = await self._call(message)
@@ -109,39 +141,30 @@ class Handlers:
                 logger.exception("the handler failed on %s from %s, and gave up", message.id, message.sender)
                 message.reject(f"{type(error).__name__}: {error}")
             else:
-                await self._answer(message, answer)
+                if answer is not None and message.expects_response and not message.interrupted:
+                    await self._answer(message, answer)
             return
 
-    async def _call(self, message: Message) -> Any:
-        if self._is_async:
-            return await self._handler(message)
+    async def _call_in_thread(self, message: Message) -> Any:
         from map_sdk.blocking import BlockingMessage, Bridge
 
-        bridged = BlockingMessage(message, Bridge(asyncio.get_running_loop()))
-        answer = await in_own_thread(self._handler, bridged)
+        answer = await in_own_thread(self._handler, BlockingMessage(message, Bridge(asyncio.get_running_loop())))
         return await answer if inspect.isawaitable(answer) else answer
 
     async def _answer(self, message: Message, answer: Any) -> None:
         """Sent apart from the handler, so that a failure to reply does not make it do the work again."""
-        if answer is None or not message.expects_response or message.interrupted:
-            return
         try:
             await message.reply(answer)
         except (MapError, TypeError) as error:
             logger.warning("the answer to %s could not be sent: %s", message.id, error)
             message.reject(f"the answer could not be sent: {error}")
 
-    def _ended(self, message: Message, turn: asyncio.Event, task: asyncio.Task[None]) -> None:
-        del self._running[message]
-        injected = self._injected.pop(message, ())
-        untaken = message.take_injections() if injected else []
-        for injection in untaken:
-            self._inbox.enqueue(injection, STEERING_RANK)
-        if task.cancelled() and not message.interrupted and not self._task.done() and not self._task.cancelling():
-            message.reject("its handler was cancelled")
-        elif message.interrupted or not task.cancelled():
-            if message.interrupted:
-                self._inbox.reject(message.id, "interrupted", None)
-            for done in (message, *(injection for injection in injected if injection not in untaken)):
-                done.ack()
-        turn.set()
+    def _finish(self, message: Message) -> None:
+        if message.interrupted:
+            self._inbox.reject(message.id, "interrupted", None)
+        else:
+            self._inbox.confirm(message.id)
+        if injected := self._injected.pop(message, None):
+            untaken = message.take_injections()
+            for injection in injected:
+                self._inbox.enqueue(injection, STEERING_RANK) if injection in untaken else injection.ack()

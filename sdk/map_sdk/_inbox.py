@@ -198,13 +198,15 @@ class Inbox:
         if arrival := self._unconfirmed.pop(message_id, None):
             self._settle(message_id, arrival, ACK, AckParams(None, message_id, arrival.agent_id))
 
-    def put_down(self) -> bool:
-        """Confirm the message in hand. Says whether that took a frame."""
-        message, self.in_hand = self.in_hand, None
-        if message is None or message.id not in self._unconfirmed:
-            return False
-        self.confirm(message.id)
-        return True
+    def flush(self) -> bool:
+        """Send the verdicts given so far. Says whether they have left."""
+        return self._channel.socket is None or self._channel.socket.flush_now()
+
+    def put_down(self) -> None:
+        """Confirm the message in hand."""
+        if self.in_hand is not None:
+            self.confirm(self.in_hand.id)
+        self.in_hand = None
 
     def reject(self, message_id: str, reason: RejectReason, detail: str | None) -> None:
         if arrival := self._unconfirmed.pop(message_id, None):

@@ -74,6 +74,13 @@ class Socket(asyncio.Protocol):
                 self._flush_due = True
                 self._loop.call_soon(self._flush)
 
+    def flush_now(self) -> bool:
+        """Says whether everything has reached the operating system. Some event loops write only as they turn."""
+        if not self._websocket.writes:
+            return True
+        self._flush()
+        return self._transport is None or not self._transport.get_write_buffer_size()
+
     async def close(self) -> None:
         if self._websocket.state is State.OPEN:
             self._websocket.send_close(CloseCode.NORMAL_CLOSURE)

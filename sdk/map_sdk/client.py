@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import count
 from types import TracebackType
@@ -272,10 +273,11 @@ class Client:
         """The next message. Taking it confirms the one before. Raises Timeout if none comes in `timeout` seconds."""
         if self._inbox in self._session.handlers:
             raise RuntimeError("this agent's messages go to its handler")
-        if self._inbox.put_down():
+        self._inbox.put_down()
+        if not self._inbox.flush():
             await asyncio.sleep(0)  # The confirmation leaves before work on the next can crash the process.
         try:
-            async with asyncio.timeout(timeout):
+            async with nullcontext() if timeout is None else asyncio.timeout(timeout):
                 message = self._inbox.in_hand = await self._inbox.take()
         except TimeoutError:
             raise Timeout(f"no message came in {timeout} s") from None

@@ -5,6 +5,7 @@ import pytest
 
 import map_sdk
 from map_sdk import AgentNotFound, DeliveryFailed, Timeout, connect
+from tests.support.proxy import Proxy
 from tests.support.wire import until
 
 
@@ -288,3 +289,18 @@ async def test_a_number_too_large_for_a_float_harms_nobody(node):
     await until(lambda: observer.replay(event_types=["message_failed"]))
     assert message.payload == (await events.next()).data["payload"] == float("inf")
     assert await observer.replay(metadata_match={"any": 1}) == []
+
+
+async def test_each_call_times_out_by_its_own_clock(node):
+    async with Proxy(node.port) as proxy:
+        ada = await node.join("ada", url=proxy.url, token=node.agent_token, reconnect_for=0)
+        proxy.swallow.add("up")
+        patient, hasty, middling = [
+            asyncio.ensure_future(ada.call("map/scopes/list", timeout=t)) for t in (60, 0.05, 0.1)
+        ]
+        await asyncio.wait([hasty, middling])
+        assert [type(call.exception()) for call in (hasty, middling)] == [Timeout, Timeout] and not patient.done()
+        proxy.swallow.clear()
+        proxy.cut()
+        with pytest.raises(map_sdk.ConnectionLost):
+            await patient
