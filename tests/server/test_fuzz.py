@@ -82,7 +82,10 @@ async def test_arbitrary_params_never_give_an_internal_error(node, seed):
             assert error.code != -32603, (name, params)
 
     await bystander.call("map/send", to="bystander", payload="still here")
-    assert await until(lambda: bystander.payloads) == ["still here"]
+    await until(lambda: "still here" in bystander.payloads)
+    # A council's opportunity rightly reaches every agent.
+    others = [each for each in bystander.payloads if each != "still here"]
+    assert [each for each in others if not (isinstance(each, dict) and each.get("type") == "council.opportunity")] == []
     assert len(succeeded) > 12
 
 
