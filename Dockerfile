@@ -3,7 +3,7 @@ WORKDIR /src
 COPY . .
 RUN pip install --no-cache-dir -c requirements/dev.txt '.[postgres]' \
     && useradd --system --create-home mapnode \
-    && install -d -o mapnode -m 700 /data
+    && install -d -o mapnode -m 700 /data /keys
 USER mapnode
 WORKDIR /data
 ENV MAPNODE_DATA=/data MAPNODE_HOST=0.0.0.0

@@ -7,9 +7,14 @@ x-node: &node
   environment:
     MAPNODE_DATABASE: postgresql://mapnode@postgres/mapnode
     PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
+    MAPNODE_FEDERATION_KEY_FILE: /keys/federation.key
     MAPNODE_PUBLIC_URL: wss://${DOMAIN:-localhost}/map
   depends_on:
     postgres: { condition: service_healthy }
+  healthcheck:
+    test: [CMD, mapnode, status]
+    interval: 5s
+    retries: 12
   restart: unless-stopped
 
 services:
@@ -27,11 +32,13 @@ services:
 
   node-1:
     <<: *node
-    volumes: ["node-1:/data"]
+    volumes: ["node-1:/data", "keys:/keys"]
 
   node-2:
     <<: *node
-    volumes: ["node-2:/data"]
+    depends_on:
+      node-1: { condition: service_healthy }  # The first node makes the key that both sign with.
+    volumes: ["node-2:/data", "keys:/keys"]
 
   proxy:
     image: caddy:2
@@ -41,4 +48,4 @@ services:
     volumes: ["./Caddyfile:/etc/caddy/Caddyfile:ro", "proxy:/data"]
     restart: unless-stopped
 
-volumes: { postgres: {}, node-1: {}, node-2: {}, proxy: {} }
+volumes: { postgres: {}, node-1: {}, node-2: {}, keys: {}, proxy: {} }
