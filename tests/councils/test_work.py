@@ -154,6 +154,7 @@ async def test_the_councils_memory_keeps_artifacts_and_decisions_for_its_holders
 
     [found] = await b.memory.query("shard tenant", scope=scope, limit=1)
     assert (found.kind, found.meta["ucxl_address"], found.expires_at) == ("artifact", artifact.ucxl_address, None)
+    assert await b.memory.query("shard tenant", metadata={"version": 1, "name": "design.md"}, limit=1) == [found]
     assert (await b.memory.query("flamingo"))[0].meta["name"] == "budget"
     [found] = await b.memory.query("gossip", kind_filter="decision")
     assert (found.meta["status"], found.expires_at) == ("accepted", None)

@@ -1,23 +1,19 @@
 """Artifacts: what a council delivers. A version's content never changes."""
 
-from collections.abc import Iterator
 from hashlib import sha256
-from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct, json
 
-from map_handlers.councils import addresses, workspace
+from map_handlers.councils import addresses, archive
 from map_handlers.councils.change import Change
 from map_handlers.listings import Listing, encode_within
-from map_handlers.memory.documents import split_document
+from map_handlers.memory.records import Draft
 from map_schemas import councils as wire
 from map_schemas.councils import Artifact, Outcome
 from map_schemas.errors import InvalidParams, InvalidState, NotFound, QuotaExceeded
 from map_server.ids import new_id
 from map_server.storage.transaction import Reader
-
-_MOST_PASSAGES = 64
 
 
 class _Stored(Struct):
@@ -53,43 +49,24 @@ class Location(NamedTuple):
 
 
 class Content(NamedTuple):
-    """An artifact's content, with all the work done that need not hold the write lock.
-
-    Attributes:
-        passages: What the council's memory gets.
-    """
+    """An artifact's content, with all the work done that need not hold the write lock."""
 
     stored: bytes
     digest: str
     size: int
-    passages: list[str]
+    memories: list[Draft]
 
     @classmethod
-    def of(cls, content: object, most_bytes: int) -> "Content":
-        if content is None:
+    def of(cls, params: wire.SubmitParams, most_bytes: int) -> "Content":
+        if (content := params.content) is None:
             raise InvalidParams("`content` must be text or JSON, not null")
         data = content.encode() if isinstance(content, str) else json.encode(content, order="sorted")
-        if len(data) > most_bytes:
-            raise QuotaExceeded(
-                f"an artifact's `content` may have at most {most_bytes} bytes, and this has {len(data)}"
-            )
-        text = content if isinstance(content, str) else "\n".join(_texts(content))
-        return cls(json.encode(content), f"sha256:{sha256(data).hexdigest()}", len(data), _passages(text))
-
-
-def _texts(content: object) -> Iterator[str]:
-    """JSON's escapes would join words, as in `one\\ntwo`."""
-    if isinstance(content, dict | list):
-        for part in chain.from_iterable(content.items()) if isinstance(content, dict) else content:
-            yield from _texts(part)
-    else:
-        yield str(content)
-
-
-def _passages(text: str) -> list[str]:
-    sections = [section.text for section in split_document(text, "markdown", len(text))]
-    step = len(sections) // _MOST_PASSAGES + 1
-    return ["\n\n".join(sections[start : start + step]) for start in range(0, len(sections), step)] or [""]
+        if (size := len(data)) > most_bytes:
+            raise QuotaExceeded(f"an artifact's `content` may have at most {most_bytes} bytes, and this has {size}")
+        passages = archive.passages(f"{params.name} ({params.type})", params.description, content)
+        return cls(
+            json.encode(content), f"sha256:{sha256(data).hexdigest()}", size, archive.prepare("artifact", passages)
+        )
 
 
 def submit(change: Change, agent_id: str, params: wire.SubmitParams, content: Content) -> Artifact:
@@ -126,10 +103,7 @@ def submit(change: Change, agent_id: str, params: wire.SubmitParams, content: Co
     tx.run("INSERT INTO council_contents VALUES (?, ?)", stored.seq, content.stored)
     about = {name: getattr(artifact, name) for name in ("name", "type", "version", "ucxl_address", "content_hash")}
     change.confide("council.artifact.submitted", agent_id, **about)
-    first, *rest = content.passages
-    passages = ["\n\n".join(filter(None, (artifact.description, first))), *rest]
-    heading = f"{artifact.name} ({artifact.type}, version {version})"
-    workspace.remember(change, "artifact", (f"{heading}\n\n{passage}" for passage in passages), **about)
+    archive.keep(change, content.memories, **about)
     return artifact
 
 

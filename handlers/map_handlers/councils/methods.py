@@ -131,9 +131,11 @@ async def list_proposals(call: Call, params: wire.ListProposalsParams) -> wire.P
 
 @part.handles(wire.SUBMIT_ARTIFACT, exclusive=True)
 async def submit_artifact(call: Call, params: wire.SubmitParams) -> wire.Artifact:
-    _agent(call, params.agent_id)
+    agent_id = _agent(call, params.agent_id)
+    if agent_id not in (await views.find(call, params.council_id)).holders:  # Spares the work below.
+        raise wire.NotSeated(f"{agent_id!r} does not hold a seat in council {params.council_id!r}")
     most_bytes = call.node.service(CouncilSettings).artifact_bytes
-    content = await asyncio.to_thread(artifacts.Content.of, params.content, most_bytes)
+    content = await asyncio.to_thread(artifacts.Content.of, params, most_bytes)
     return await views.artifact(call, await _as_holder(call, params, artifacts.submit, content))
 
 

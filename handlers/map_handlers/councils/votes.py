@@ -2,7 +2,7 @@
 
 from msgspec import Struct, json
 
-from map_handlers.councils import addresses, artifacts, counting, workspace
+from map_handlers.councils import addresses, archive, artifacts, counting, workspace
 from map_handlers.councils.change import Change
 from map_handlers.councils.records import deadline_of, to_millis
 from map_handlers.listings import Listing
@@ -135,7 +135,7 @@ def _close(change: Change, proposal: Proposal, outcome: Outcome) -> None:
     for holder in change.record.holders:
         change.notify(holder, "council.decision", about)
     facts = {"proposal_id": proposal.proposal_id, "status": outcome, "ucxl_address": proposal.ucxl_address}
-    workspace.remember(change, "decision", [_minutes(proposal)], **facts)
+    archive.keep(change, archive.prepare("decision", [_minutes(proposal)]), **facts)
 
 
 def _minutes(proposal: Proposal) -> str:

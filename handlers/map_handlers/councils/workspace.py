@@ -1,6 +1,5 @@
 """What seat holders share: a scope, a mail conversation and the scope's memory."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import json
@@ -11,7 +10,6 @@ from map_handlers.mail import conversations, reads, turns
 from map_handlers.mail import records as mail_records
 from map_handlers.mail.membership import Visitor
 from map_handlers.mail.records import MailSettings
-from map_handlers.memory.writing import remember_for_scope
 from map_schemas.councils import Council, DiscussionParams, DiscussParams, Remark, RemarkPage, Seat
 from map_schemas.mail import ListTurnsParams, Turn
 from map_schemas.scopes import CreateParams
@@ -84,13 +82,6 @@ def _put_in(tx: Transaction, scope: ScopeRecord, agent: AgentRecord) -> None:
     if scope.scope.id not in agent.scopes:
         scopes.put_in(tx, scope, agent)
         save_agent(tx, agent)
-
-
-def remember(change: Change, kind: str, texts: Iterable[str], **metadata: object) -> None:
-    """Keep texts in the council's memory for ever. They name no agent, since not every reader may see every agent."""
-    scope, about = scope_of(change), {"council_id": change.record.id, **metadata}
-    for text in texts:
-        remember_for_scope(change.tx, change.context.memory, scope, text, kind=kind, metadata=about)
 
 
 def say(change: Change, seat: Seat, kind: str, text: str, **options: Any) -> Turn:

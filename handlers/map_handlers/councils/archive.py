@@ -1,0 +1,58 @@
+"""The council's memory: its artifacts and decisions, as long-term memories of its scope.
+
+They name no agent, since not every reader may see every agent.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from msgspec import json, structs
+
+from map_handlers.councils import workspace
+from map_handlers.councils.change import Change
+from map_handlers.memory import writing
+from map_handlers.memory.documents import split_document
+from map_handlers.memory.records import Audience, Draft, Record, draft
+from map_server.ids import new_id
+
+_MOST_PASSAGES = 64
+
+
+def passages(heading: str, description: str | None, content: object) -> list[str]:
+    """Text or JSON in parts that each make sense alone."""
+    text, form = (content, "markdown") if isinstance(content, str) else (" ".join(_texts(content)), "text")
+    sections = [*filter(None, [description]), *(section.text for section in split_document(text, form, len(text)))]
+    step = len(sections) // _MOST_PASSAGES + 1
+    return ["\n\n".join([heading, *sections[start : start + step]]) for start in range(0, len(sections) or 1, step)]
+
+
+def prepare(kind: str, texts: Iterable[str]) -> list[Draft]:
+    """Find the search terms. For a long text that takes a while, so do it before the transaction."""
+    blank = Record(id="", owner=Audience(""), content="", created_at=0, kind=kind, tier="long")
+    return [draft(structs.replace(blank, id=new_id("mem"), content=text)) for text in texts]
+
+
+def keep(change: Change, prepared: list[Draft], **metadata: object) -> None:
+    scope, now = workspace.scope_of(change), change.tx.now
+    placing = {
+        "owner": Audience(scope.key, scope.scope.id),
+        "created_at": now,
+        "expires_at": change.context.memory.expiry("long", now),
+        "metadata": {"council_id": change.record.id, **metadata},
+    }
+    records = [structs.replace(each.record, **placing) for each in prepared]
+    facets = draft(structs.replace(records[0], content="")).facets
+    placed = [
+        each._replace(record=record, encoded=json.encode(record), facets=facets)
+        for each, record in zip(prepared, records, strict=True)
+    ]
+    writing.insert(change.tx, placed)
+
+
+def _texts(content: object) -> Iterator[str]:
+    """The keys and values, without JSON's escapes, which would join the words around a line end."""
+    if isinstance(content, dict | list):
+        for part in chain.from_iterable(content.items()) if isinstance(content, dict) else content:
+            yield from _texts(part)
+    else:
+        yield str(content)
