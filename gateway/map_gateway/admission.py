@@ -56,7 +56,8 @@ def admit(gateway: Gateway, source: Peer, opened: Opened, offset_ms: int) -> Pos
     entry = make_entry(message, meta)
     entry.timestamp = now_ms()
     if meta.ttl_ms is not None:
-        entry.expires_at = sent_at - offset_ms + int(meta.ttl_ms)
+        age_ms = gateway.clock() + offset_ms - sent_at
+        entry.expires_at = entry.timestamp + int(meta.ttl_ms) - age_ms
     if address.form in ("agent", "agents"):
         entry.delivered = [*dict.fromkeys(r for name in address.names for r in _named(gateway, shown, caller, name))]
     else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from msgspec import Meta, Raw, Struct, ValidationError, json
 
+from map_gateway.envelopes import Name
 from map_gateway.exposure import Shown, guest
 from map_gateway.link import Link, Question, read_error
 from map_gateway.roster import Peer
@@ -29,13 +30,13 @@ R = TypeVar("R")
 
 
 class MethodCall(Wire):
-    caller: Id
+    caller: Name
     method: Id
     params: Raw
 
 
 class Names(Wire):
-    names: Annotated[list[Id], Meta(max_length=10_000)]
+    names: Annotated[list[Name], Meta(max_length=10_000)]
 
 
 CALL = Question("call", MethodCall, RemoteCallResult)

@@ -1,13 +1,17 @@
 """Sealing and opening envelopes. The signature covers the message's bytes as they are; see docs/federation.md."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
-from msgspec import UNSET, Raw, Struct, UnsetType, ValidationError, field, json
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, field, json
 
 from map_gateway.keys import Identity, Pin, framed, key_id, verifies
 from map_schemas.base import Count, Id, Text, Wire
 from map_schemas.errors import FederationAuthFailed, InvalidParams
 from map_schemas.federation import FederationEnvelope, Routing, SystemName
+
+# An agent's id or handle, which is longer than the id that it stands for.
+Name = Annotated[str, Meta(min_length=1, max_length=1500, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
 
 
 class Notice(Wire):
@@ -16,7 +20,7 @@ class Notice(Wire):
     origin: SystemName
     target: SystemName
     message_id: Id
-    sender: Text
+    sender: Name
     recipients: list[Text]
     reason: Id | None = None
     code: int = 0
@@ -28,7 +32,7 @@ class Letter(Wire, gc=False, kw_only=True):
     """The message in an envelope. `sender` and `to` are written as within their own systems."""
 
     id: str | None = None
-    sender: Id | None = field(name="from", default=None)
+    sender: Name | None = field(name="from", default=None)
     to: Raw
     timestamp: float | None = None
     payload: Raw | UnsetType = UNSET

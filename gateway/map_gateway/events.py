@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
-from msgspec import Meta, Raw, convert, json
+from msgspec import Meta, Raw, json
 
+from map_gateway.envelopes import Name
 from map_gateway.exposure import Shown, conceal, reveal
 from map_gateway.link import Link, Question
 from map_gateway.roster import Peer
@@ -39,7 +40,7 @@ class Forwarded(Wire):
     id: Id
     type: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}$(?!\n)")]
     timestamp: Millis
-    source: Id | None = None
+    source: Name | None = None
     data: Raw = Raw(b"null")
 
 
@@ -59,6 +60,7 @@ _GATHER_SECONDS = 0.02
 _READ_BYTES = 128 * 1024
 # These are about other peers, or about this system's own rules and machines.
 _NEVER = re.compile(r"federation|permissions_|agent_environment_changed|message_failed")
+_LIFECYCLE = ("agent_registered", "agent_unregistered", "agent_state_changed", "agent_orphaned", "agent.resumed")
 _CONNECTION_FIELDS = ("ownerId", "previousOwner")
 
 
@@ -148,11 +150,11 @@ class Events:
             return
         if not all(map(shown.agent, entry.agents)):
             return
-        data = json.decode(entry.data, type=dict[str, Raw]) if entry.type.startswith("agent") else None
-        if data is not None and data.keys() >= {"agentId"}:
+        if entry.type in _LIFECYCLE:
+            data = json.decode(entry.data, type=dict[str, Raw])
             fields: dict[str, object] = {key: value for key, value in data.items() if key not in _CONNECTION_FIELDS}
             if "agent" in data:
-                fields["agent"] = shown.redact(convert(json.decode(data["agent"]), Agent))
+                fields["agent"] = shown.redact(json.decode(data["agent"], type=Agent))
             yield entry.type, entry.source if shown.agent(entry.source or "") else None, fields
         elif not any(self._is_hidden(shown, name) for name in _names(entry)):
             # Any extension can add an event, so its data is searched for ids rather than trusted to declare them.

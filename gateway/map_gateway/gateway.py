@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -35,8 +36,14 @@ from map_server.storage.transaction import Reader, Transaction
 P = TypeVar("P")
 R = TypeVar("R")
 
+logger = logging.getLogger("mapnode.federation")
+
 # Anyone who can reach the port can be refused, so refusals outside a link may fill the trail only this fast.
 _REFUSALS_PER_MINUTE = 60
+_WRONG_KEY = (
+    "does not have the key that its peers know, so it can hold no link; give every node the same"
+    " `federation.key_file`, or run `mapnode key rotate` and pair again"
+)
 _LAST_AUDITED = "(SELECT max(id) FROM federation_audit)"
 
 
@@ -89,6 +96,8 @@ class Gateway:
             self.credentials.ask_for_certificates([peer.auth for peer in self.settings.peers])
             await self.store.write(pairing.apply_settings, self)
         await self.roster.load()
+        if not self.has_own_key:
+            logger.warning("this node %s", _WRONG_KEY)
         await self.calls.load()
         await self._clear_up_after_nodes()
         self.store.on(records.POLICY, self._policy_changed)
@@ -145,15 +154,16 @@ class Gateway:
 
     # Keys
 
+    @property
+    def has_own_key(self) -> bool:
+        # The key file is written before the database hears of it, so it may be one rotation ahead.
+        return self.roster.policy.key_id in (None, self.identity.key_id, self.identity.previous_key_id)
+
     def require_own_key(self) -> None:
         if not self.settings.enabled:
             raise FederationUnavailable(f"federation is switched off in {self.id!r}")
-        # The key file is written before the database hears of it, so it may be one rotation ahead.
-        if self.roster.policy.key_id not in (None, self.identity.key_id, self.identity.previous_key_id):
-            raise FederationUnavailable(
-                f"a node of {self.id!r} does not have the key that its peers know; give every node the same"
-                " `federation.key_file`, or run `mapnode key rotate` and pair again"
-            )
+        if not self.has_own_key:
+            raise FederationUnavailable(f"a node of {self.id!r} {_WRONG_KEY}")
 
     async def rotate_key(self) -> None:
         def record(tx: Transaction, new_id: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import random
+import time
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -39,6 +40,7 @@ _WANTED = Topic("federation.wanted", str)
 _DIAL_SECONDS = 10
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 5.0
 _PROBE_SECONDS = 2
+_LEADER_SECONDS = 2
 
 
 class Links:
@@ -110,14 +112,15 @@ class Links:
 
     async def _keep_dialling(self, peer_id: str) -> None:
         gateway, wanted = self._gateway, self._wanted[peer_id]
-        backoff, was_up = _FIRST_BACKOFF_SECONDS, False
+        backoff, was_up, down_since = _FIRST_BACKOFF_SECONDS, False, time.monotonic()
         while True:
             peer, asked = gateway.roster.peers[peer_id], wanted.is_set()
             wanted.clear()
             try:
                 if self.is_up(peer_id):
                     was_up, backoff = True, max(backoff / 2, _FIRST_BACKOFF_SECONDS)
-                elif (asked or await self._is_due(peer, was_up)) and await gateway.store.engine.leads():
+                    down_since = time.monotonic()
+                elif (asked or await self._is_due(peer, was_up)) and await self._is_our_turn(down_since):
                     backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
                     pipe, terms, hello, shows = await self.dial(peer)
                     await gateway.follow_keys(peer_id, hello.key_chain)
@@ -130,6 +133,11 @@ class Links:
                 pass  # The store reports it.
             with suppress(TimeoutError):
                 await asyncio.wait_for(wanted.wait(), backoff * random.uniform(0.75, 1.25))
+
+    async def _is_our_turn(self, down_since: float) -> bool:
+        """The leading node dials. Others wait a little, in case it cannot, or does not have the key."""
+        waited = time.monotonic() - down_since > _LEADER_SECONDS
+        return self._gateway.has_own_key and (waited or await self._gateway.store.engine.leads())
 
     async def _is_due(self, peer: Peer, was_up: bool) -> bool:
         if was_up:

@@ -124,6 +124,7 @@ def redeem(tx: Transaction, gateway: Gateway, secret: str, system_id: str, publi
 
 async def join(gateway: Gateway, params: wire.JoinParams) -> str:
     """Pair with the maker of an invite, and keep the connection as the link. Gives its system id."""
+    gateway.require_own_key()
     made = Invite.read(params.invite)
     if made.system_id == gateway.id:
         raise InvalidParams(f"the invite is from {gateway.id!r}, which is this system's id; join on the other node")

@@ -48,6 +48,7 @@ DELIVER = Question("deliver", Batch, Receipts)
 _BATCH_BYTES = 2**20
 # What a frame adds around its envelopes.
 _FRAME_BYTES, _FRAME_LEVELS = 256, 4
+_RECEIPT_BYTES = 1536
 _RETRY_SECONDS = 1.0
 _decode_message = json.Decoder(Envelope).decode
 
@@ -113,6 +114,7 @@ class Pump:
         claimed[self._hop] = EVERYTHING  # Until it is known which items this read sees.
         most = min(_BATCH_BYTES, self._link.terms.limits.message_bytes)
         rows = await gateway.store.read(read_batch, self._hop, after, most)
+        del rows[max(1, gateway.node.settings.limits.message_bytes // _RECEIPT_BYTES) :]
         claimed[self._hop] = rows[-1][0] if rows else after
         senders = {item.entry.sender for _, item in rows if item.entry}
         await gateway.node.directory.recall(senders)

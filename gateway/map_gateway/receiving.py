@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 _MOST_ENVELOPES = 1024
 _VERIFIED_PER_TURN = 16
+_LONGEST_REFUSAL = 200
 _UNSIGNED_LIFETIME_MS = 86_400_000
 
 
@@ -238,7 +239,11 @@ class Receiver:
 
 
 def _written(refusal: MapError | None) -> JsonObject | None:
-    return None if refusal is None else refusal.to_wire()
+    """Short whatever it quotes, so that a batch's refusals fit one frame."""
+    if refusal is None:
+        return None
+    data = {"details": {"reason": refusal.details.get("reason")}} | refusal.data
+    return {"code": refusal.code, "message": refusal.message[:_LONGEST_REFUSAL], "data": data}
 
 
 def _first_seen(tx: Transaction, arrivals: list[Arrival]) -> list[Arrival]:

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
-from msgspec import UNSET, Raw, Struct, UnsetType, json
+from msgspec import UNSET, Raw, Struct, UnsetType, ValidationError, convert, json
 
+from map_gateway.envelopes import Name
 from map_gateway.outbox import Item, Queues, recipients_of
 from map_gateway.records import audit
 from map_gateway.roster import Peer
@@ -39,6 +40,10 @@ def check_crossing(address: Address, meta: MessageMeta) -> None:
     """Refuse what has no meaning between systems."""
     if address.form not in _FORMS:
         raise InvalidParams(f"`{address.form}` does not cross systems; name an agent, a role or a scope of the peer")
+    try:
+        convert(address.names, list[Name])
+    except ValidationError:
+        raise InvalidParams("a name in `to` is empty, too long, or has a control character in it") from None
     if meta.delivery in STEERING:
         raise PermissionDenied("an agent of another system cannot be steered; send it an ordinary message")
 

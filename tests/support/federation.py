@@ -4,6 +4,7 @@ from msgspec import convert
 
 from map_schemas import federation as wire
 from map_schemas.base import Empty
+from tests.support.process import mapnode
 from tests.support.wire import until
 
 EVERYTHING = {"agents": {"expose": "all"}, "scopes": {"expose": "all"}}
@@ -48,6 +49,12 @@ async def until_unlinked(node, peer):
 
 async def until_drained(node, peer):
     return await until_peer(node, peer, lambda info: info.queued == 0)
+
+
+def pair_processes(inviter, joiner):
+    """Pair two `NodeProcess`es that are named as their folders are, each showing everything."""
+    invite = mapnode("peer", "invite", joiner.folder.name, "--expose", "all", "--data", inviter.folder).stdout
+    mapnode("peer", "join", invite, "--expose", "all", "--data", joiner.folder)
 
 
 async def audited(node, kind):
