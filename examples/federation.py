@@ -28,7 +28,7 @@ class System:
 
     def __exit__(self, *exception: object) -> None:
         self.process.terminate()
-        self.process.communicate()
+        self.process.wait()
 
     def run(self, *arguments: str) -> str:
         shown = " ".join(argument if len(argument) < 40 else f"{argument[:20]}..." for argument in arguments)
@@ -54,7 +54,7 @@ async def work(alpha: System, beta: System) -> None:
 
         print("\nbeta is killed, and the planner goes on sending.")
         beta.process.kill()
-        beta.process.communicate()
+        beta.process.wait()
         for number in (1, 2, 3):
             await planner.send("map://beta/counter", {"text": f"sent during the outage, number {number}"})
         print(alpha.run("peer", "list"))
