@@ -137,15 +137,12 @@ class Calls:
             gateway.audit_refusal(peer_id, f"a call of {asked.method}, which is not federated")
             raise MethodNotFound(f"{gateway.id!r} has no federated method {asked.method!r}")
         gateway.roster.spend(peer)
-        try:
-            params = route.decode(asked.params)
-        except ValidationError as error:
-            params = route.recover(asked.params, error)
         caller = guest(peer, asked.caller, frozenset([route.needs]))
+        route, params = route.read(call := Call(gateway.node, caller), asked.params)
         if not self._guests.get(caller.name):
             await gateway.store.write(_note_guests, {caller.name: True})
         # Shielded, so that a link which breaks does not leave the handler half done.
-        result = await asyncio.shield(settled(route.handler(Call(gateway.node, caller), params)))
+        result = await asyncio.shield(settled(route.handler(call, params)))
         return RemoteCallResult(Raw(json.encode(result)))
 
     async def present(self, peer_id: str, asked: Names) -> Names:
