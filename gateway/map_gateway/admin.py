@@ -13,6 +13,8 @@ from map_server.extension import Call, Extension
 
 part = Extension("admin")
 
+_MOST_SHOWN = 50
+
 
 @part.handles(wire.LIST_PEERS)
 async def list_peers(call: Call, params: Empty) -> wire.PeerList:
@@ -35,6 +37,14 @@ async def _listed(call: Call) -> wire.PeerList:
         for _, peer in sorted(gateway.roster.peers.items())
     ]
     return wire.PeerList(gateway.id, records.merged(NOTHING, gateway.roster.policy.exposure), peers)
+
+
+@part.handles(wire.SHOWN_TO_PEER)
+def shown_to_peer(call: Call, params: wire.PeerParams) -> wire.ShownToPeer:
+    gateway, directory = call.node.service(Gateway), call.node.directory
+    shown = gateway.shown(gateway.roster.find(params.peer).id)
+    agents, scopes = [*filter(shown.agent, directory.sorted_ids)], sorted(filter(shown.scope, directory.scopes))
+    return wire.ShownToPeer(agents[:_MOST_SHOWN], len(agents), scopes[:_MOST_SHOWN], len(scopes))
 
 
 @part.handles(wire.INVITE_PEER)

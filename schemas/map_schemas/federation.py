@@ -260,6 +260,15 @@ class PeerList(Wire):
     peers: list[PeerInfo]
 
 
+class ShownToPeer(Wire):
+    """The ids that a peer can see now: the first 50 of each kind, and how many there are."""
+
+    agents: list[str]
+    agent_count: int
+    scopes: list[str]
+    scope_count: int
+
+
 class InviteParams(Wire):
     name: SystemName
     exposure: Exposure | None = None
@@ -317,6 +326,9 @@ class KeyInfo(Wire):
 
 
 LIST_PEERS = Method("x-admin/peers/list", Empty, PeerList, ADMINISTER, "Peers, links and queues.", repeatable=True)
+SHOWN_TO_PEER = Method(
+    "x-admin/peers/shown", PeerParams, ShownToPeer, ADMINISTER, "The agents and scopes that it sees.", repeatable=True
+)
 INVITE_PEER = Method("x-admin/peers/invite", InviteParams, InviteResult, ADMINISTER, "Make a one-use invite.")
 JOIN_PEER = Method("x-admin/peers/join", JoinParams, PeerInfo, ADMINISTER, "Pair with the system that made an invite.")
 EXPOSE = Method("x-admin/peers/expose", ExposeParams, PeerList, ADMINISTER, "Change what peers see.", repeatable=True)
