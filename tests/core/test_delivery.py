@@ -305,3 +305,15 @@ async def test_a_message_that_fails_for_many_is_kept_once(start_node):
     await until(all_failed)
     await upkeep.apply_retention(node.node)
     assert await all_failed()
+
+
+async def test_a_message_whose_recipient_is_removed_in_the_same_commit_is_a_dead_letter(node):
+    sender, _ = await node.wire_agent("sender"), await node.wire_agent("leaver")
+    requests = [
+        ("map/send", {"to": "leaver", "payload": "too late", "meta": {"delivery": "guaranteed"}}),
+        ("map/agents/unregister", {"agentId": "leaver"}),
+    ]
+    batch = [{"jsonrpc": "2.0", "id": n, "method": name, "params": params} for n, (name, params) in enumerate(requests)]
+    assert [reply.get("error") for reply in await sender.exchange(batch)] == [None, None]
+    [letter] = (await (await node.admin()).call("x-admin/dead-letters/list"))["deadLetters"]
+    assert (letter["reason"], letter["message"]["payload"]) == ("recipient_removed", "too late")

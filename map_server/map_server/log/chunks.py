@@ -91,7 +91,9 @@ def read_messages(reader: Reader, seqs: Iterable[int], max_bytes: float = float(
     found: dict[int, MessageEntry] = {}
     first, run = 0, list[Raw]()
     for seq in seqs:
-        if not first <= seq < first + len(run):
+        if isinstance(reader, Transaction) and seq >= reader.first_seq:  # Of this commit, so not in the table yet.
+            first, run = seq, [Raw(encode(reader.entries[seq - reader.first_seq]))]
+        elif not first <= seq < first + len(run):
             row = reader.one("SELECT first, entries FROM log WHERE last >= ? ORDER BY last LIMIT 1", seq)
             first, run = (row[0], _split_entries(decompress(row[1]))) if row else (0, [])
         in_log = first <= seq < first + len(run)
