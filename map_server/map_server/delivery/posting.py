@@ -14,6 +14,7 @@ from map_server.settings import Delivery
 from map_server.storage.transaction import Reader, Transaction
 
 # What else a send changes, in the same commit. To refuse the send, it raises a MapError before it writes anything.
+# It does not run for a send that is refused for lack of room.
 Effect = Callable[[Transaction], None]
 
 _ROW_OVERHEAD_BYTES = 96
@@ -70,8 +71,6 @@ def post(tx: Transaction, limits: Delivery, postings: list[Posting]) -> list[Sen
             outcomes.append(posting.receipt.result)
             continue
         try:
-            for effect in posting.effects:
-                effect(tx)
             seq, result = boxes.put(posting)
         except MapError as refusal:
             outcomes.append(refusal)
@@ -163,14 +162,16 @@ class _Boxes:
             raise Exhausted(f"the node already holds its limit of {limits.total_bytes} bytes of waiting messages")
         if entry.pool is not None:
             self._assign(posting)
+        if posting.effects and (not posting.lone or all(self._room_in(name, size) for name in entry.boxed)):
+            for effect in posting.effects:
+                effect(self._tx)
         seq = self._tx.next_seq
         self._tx.entries.append(entry)
         failed = []
         share = size // (len(entry.boxed) or 1) + _ROW_OVERHEAD_BYTES
         prompt = set(entry.delivered) if entry.queued or entry.again else None
         for recipient in entry.boxed:
-            box = self._totals.get(recipient)
-            if box is None or box[0] >= limits.mailbox_messages or box[1] + size > limits.mailbox_bytes:
+            if (box := self._room_in(recipient, size)) is None:
                 failed.append(recipient)
                 continue
             box[0] += 1
@@ -184,6 +185,11 @@ class _Boxes:
         queued = None if entry.pool in entry.queued else list(entry.queued) or None
         result = SendResult(entry.id, list(entry.delivered), queued, None, entry.steered)
         return seq, self._without(failed, posting, result) if failed else result
+
+    def _room_in(self, recipient: str, size: int) -> list[int] | None:
+        """The totals of its mailbox, if that takes one more message."""
+        box, limits = self._totals.get(recipient), self._limits
+        return box if box and box[0] < limits.mailbox_messages and box[1] + size <= limits.mailbox_bytes else None
 
     def _assign(self, posting: Posting) -> None:
         """Choose a job's worker, unless there is none or earlier jobs still wait."""
