@@ -34,7 +34,8 @@ async def update(call: Call, params: UpdatePermissionsParams) -> UpdatePermissio
             raise PermissionDenied(f"{flag} is beyond the {session.role} role; make a token with another role")
     connection = node.presence.online.get(session.participant)
     narrowed_to = connection.login.token.capabilities if connection and connection.login.token else None
-    effective = await call.store.write(_override, node.grants, session.participant, narrowed_to, changes, caller.name)
+    by = caller.participant  # Anyone may see the event, and the caller's agent may be hidden.
+    effective = await call.store.write(_override, node.grants, session.participant, narrowed_to, changes, by)
     return UpdatePermissionsResult(True, effective)
 
 
@@ -56,7 +57,11 @@ def _flags(grants: Grants, permissions: JsonObject) -> dict[str, bool]:
     changes = {flag: value for flag, value in given.items() if grants.is_switchable(flag)}
     if wrong := [flag for flag, value in changes.items() if not isinstance(value, bool)]:
         raise InvalidParams(f"`permissions.{wrong[0]}` must be true or false")
-    if permissions and not changes:  # Most likely a misspelling, which must not pass for a revocation.
+    # A misspelling must not pass for a revocation. Groups of extensions that this node lacks are ignored.
+    own_groups = tuple({flag.partition(".")[0] + ".can" for flag in grants.flags})
+    if unknown := [f for f, value in given.items() if value is False and f.startswith(own_groups) and f not in changes]:
+        raise InvalidParams(f"`permissions.{unknown[0]}` is no capability of this node")
+    if permissions and not changes:
         raise InvalidParams('`permissions` names no capability of this node; write {"messaging": {"canSend": false}}')
     return changes
 

@@ -250,6 +250,7 @@ class Include(Wire):
 
 class GetParams(ConversationParams):
     include: Include | None = None
+    cursor: Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")] | None = None
 
 
 class Stats(Wire):
@@ -260,11 +261,15 @@ class Stats(Wire):
 
 
 class GetResult(Wire):
+    """`truncated` names the parts that were cut to fit the reply. `next_cursor` leads to the other participants."""
+
     conversation: Conversation
     participants: list[Participant] | None = None
     threads: list[Thread] | None = None
     recent_turns: list[Turn] | None = None
     stats: Stats | None = None
+    truncated: list[str] | None = None
+    next_cursor: str | None = None
 
 
 class ConversationFilter(Wire):

@@ -41,8 +41,8 @@ class Mail(Namespace):
 
     async def participants(self, conversation_id: str) -> list[Participant]:
         """Those who are in it now."""
-        found = await self._call(wire.GET, wire.GetParams(conversation_id, wire.Include(participants=True)))
-        return [participant for participant in found.participants or () if participant.left_at is None]
+        pages = await self._pages(wire.GET, wire.GetParams(conversation_id, wire.Include(participants=True)))
+        return [each for page in pages for each in page.participants or () if each.left_at is None]
 
     async def join(self, conversation_id: str, role: ParticipantRole | None = None) -> Participant:
         return (await self._call(wire.JOIN, wire.JoinParams(conversation_id, role))).participant

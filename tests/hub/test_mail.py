@@ -324,3 +324,32 @@ async def test_content_that_readers_could_not_decode_is_refused(node, content):
     reply = await ada.exchange(f'{{"jsonrpc":"2.0","id":1,"method":"mail/turn","params":{params}}}')
     assert reply["error"]["code"] in (10006, -32700)
     assert (await ada.call("mail/turns/list", conversationId=chat))["turns"] == []
+
+
+async def test_a_hidden_agents_doings_reach_fellow_participants_and_nobody_else(node, talk):
+    ada, bob, eve, chat = talk
+    ghost, stranger = await node.join("ghost", visibility="parent-only"), await node.join("stranger")
+    own = (await ghost.mail.create(participants=["bob"])).id
+    await ghost.mail.close(own)
+    assert [e.type for e in await bob.replay(mail=mail_filter(own))] == ["mail.participant.joined", "mail.closed"]
+    await ghost.mail.join(chat)
+    await ghost.mail.invite(chat, "eve")
+    joins = {"event_types": ["mail.participant.joined"], "mail": mail_filter(chat)}
+    assert [event.source for event in await ada.replay(**joins)] == ["ada", "bob", "ghost", "eve"]
+    assert [event.source for event in await eve.replay(**joins)] == ["ada", "bob", "eve"]
+    assert "ghost" not in repr(await stranger.replay(event_types=["mail.*"]))
+
+
+async def test_a_private_turn_of_a_system_participant_reaches_nobody(node, talk):
+    ada, _, eve, chat = talk
+    await (await node.admin()).mail.say(chat, "note", visible_to=[])
+    assert await heard(ada) == await heard(eve) == await ada.mail.turns(chat) == []
+
+
+async def test_a_sender_that_may_not_use_mail_is_told_that_no_turn_was_kept(node, talk):
+    ada, bob, _, chat = talk
+    system = await node.wire(node.admin_token, "system")
+    await system.call("map/permissions/update", clientId="ada", permissions={"mail": {"canJoin": False}})
+    await ada.mail.send(chat, "bob", 1)
+    assert ((await bob.receive(5)).payload, await bob.mail.turns(chat)) == (1, [])
+    assert [event.data["code"] for event in await ada.replay(event_types=["mail.turn.refused"])] == [1003]

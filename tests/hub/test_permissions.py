@@ -68,3 +68,19 @@ async def test_messages_wait_while_the_right_to_receive_is_off(node):
     assert ada.payloads == []
     await system.call(METHOD, clientId="ada", permissions={"messaging": {"canReceive": True}})
     assert await until(lambda: ada.payloads) == [1]
+
+
+async def test_a_misspelt_revocation_is_refused_even_beside_a_right_one(node):
+    system, client = await node.wire(node.admin_token, "system"), await node.wire()
+    misspelt = {"messaging": {"canSend": False, "canRecieve": False}}
+    refusal = await refused(system.call(METHOD, clientId=client.id, permissions=misspelt))
+    assert (refusal.code, "messaging.canRecieve" in str(refusal)) == (-32602, True)
+    assert await system.call(METHOD, clientId=client.id, permissions=sending(False) | {"workspace": {"canRead": False}})
+
+
+async def test_the_event_does_not_name_a_hidden_agent(node):
+    system, client = await node.wire(node.admin_token, "system"), await node.wire()
+    await system.call("map/agents/register", agentId="warden", visibility="system")
+    await system.call(METHOD, clientId=client.id, permissions=sending(False))
+    [event] = await client.replay(eventTypes=["permissions_client_updated"])
+    assert event["data"]["updatedBy"] == system.id

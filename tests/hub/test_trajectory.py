@@ -103,3 +103,13 @@ async def test_only_the_agent_that_was_asked_can_answer(node):
     assert (await refused(other.call("trajectory/content.response", answer, transcript="forged"))).code == -32602
     await holder.notify("trajectory/content.response", **answer, transcript="real")
     assert (await asking)["content"] == {"checkpointId": "c", "streaming": False, "artifacts": {"transcript": "real"}}
+
+
+async def test_the_wait_ends_when_the_holder_goes_away(start_node):
+    node = await start_node(trajectory={"content_seconds": 3600})
+    holder, reader = await node.wire_agent("holder", capabilities=SERVES), await node.wire()
+    await holder.call("trajectory/checkpoint", checkpoint={"id": "c"})
+    asking = asyncio.create_task(refused(reader.call("trajectory/content", checkpointId="c")))
+    await until(lambda: holder.notifications("trajectory/content.request"))
+    await holder.drop()
+    assert (await asking).code == 13002

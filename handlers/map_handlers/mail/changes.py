@@ -30,10 +30,7 @@ def create(
         most_bytes=most_bytes,
     ).id
     initiator = conversations.add_participant(tx, conversation_id, visitor.name, "initiator")
-    for invitee in params.initial_participants or ():
-        role = invitee.role or "worker"
-        permissions = conversations.permissions_of(role, params.join_policy or "open", invitee.permissions)
-        conversations.add_participant(tx, conversation_id, invitee.id, role, permissions, founding=True)
+    conversations.add_founders(tx, conversation_id, params.initial_participants or ())
     turn = None
     if first := params.initial_turn:
         opening = wire.TurnParams(conversation_id, first.content_type, first.content, visibility=first.visibility)

@@ -4,6 +4,8 @@ These functions and `turns.add` ask nobody's permission, so another extension ca
 own transaction. What a caller of mail's methods may do is in `changes.py`.
 """
 
+from collections.abc import Iterable
+
 from msgspec import structs
 
 from map_handlers.listings import encode_within
@@ -14,6 +16,7 @@ from map_schemas.mail import (
     AgentInfo,
     Conversation,
     ConversationType,
+    Invitee,
     JoinPolicy,
     Participant,
     ParticipantRole,
@@ -80,40 +83,66 @@ def add_participant(
     *,
     invited_by: str | None = None,
     message: str | None = None,
-    founding: bool = False,
 ) -> Participant:
     """Add an agent, a client or a peer's agent (`map://SYSTEM/AGENT`). Adding one who is there changes nothing.
-
-    Args:
-        founding: It is one of the first participants, who need not each be told of all the others.
 
     Raises:
         ConversationClosed: It is no longer active.
     """
     record = records.require_active(records.load(tx, conversation_id))
-    if (known := records.load_member(tx, conversation_id, name)) and known.present:
+    if known := _present(tx, conversation_id, name):
         return known.participant
     permissions = permissions or permissions_of(role, record.conversation.join_policy)
-    participant = Participant(name, "agent", role, tx.now, permissions, agent_info=AgentInfo(name))
-    if name == "system" or name.startswith(PARTICIPANT_PREFIX):
-        participant.type, participant.agent_info = "system" if name == "system" else "user", None
-    elif agent := load_agent(tx, name):
-        participant.agent_info = AgentInfo(name, (agent.profile.name or "")[:_LONGEST_NAME] or None, agent.profile.role)
-    records.save_member(tx, conversation_id, Member(participant, tx.next_seq, invited=invited_by is not None))
-    record.conversation.participant_count += 1
+    participant = _admit(tx, record, name, role, permissions, invited_by=invited_by)
     records.save(tx, record)
-    told = [record.conversation.created_by] if founding else None
-    _announce(tx, record, "mail.participant.joined", name, told, participant=participant, invitedBy=invited_by)
     if message is not None:
         data = {"conversationId": conversation_id, "participantId": name, "invitedBy": invited_by, "message": message}
         tx.emit("mail.participant.invited", data, source=invited_by, audience=[name, invited_by or name])
     return participant
 
 
+def add_founders(tx: Transaction, conversation_id: str, founders: Iterable[Invitee]) -> None:
+    """Add the first participants, who need not each be told of all the others."""
+    record = records.load(tx, conversation_id)
+    for founder in founders:
+        if not _present(tx, conversation_id, founder.id):
+            role = founder.role or "worker"
+            permissions = permissions_of(role, record.conversation.join_policy, founder.permissions)
+            _admit(tx, record, founder.id, role, permissions, told=[record.conversation.created_by])
+    records.save(tx, record)
+
+
+def _present(tx: Transaction, conversation_id: str, name: str) -> Member | None:
+    member = records.load_member(tx, conversation_id, name)
+    return member if member and member.present else None
+
+
+def _admit(
+    tx: Transaction,
+    record: ConversationRecord,
+    name: str,
+    role: ParticipantRole,
+    permissions: Permissions,
+    *,
+    invited_by: str | None = None,
+    told: list[str] | None = None,
+) -> Participant:
+    """The record is left for the caller to save."""
+    participant = Participant(name, "agent", role, tx.now, permissions, agent_info=AgentInfo(name))
+    if name == "system" or name.startswith(PARTICIPANT_PREFIX):
+        participant.type, participant.agent_info = "system" if name == "system" else "user", None
+    elif agent := load_agent(tx, name):
+        participant.agent_info = AgentInfo(name, (agent.profile.name or "")[:_LONGEST_NAME] or None, agent.profile.role)
+    records.save_member(tx, record.id, Member(participant, tx.next_seq, invited=invited_by is not None))
+    record.conversation.participant_count += 1
+    _announce(tx, record, "mail.participant.joined", name, told, participant=participant, invitedBy=invited_by)
+    return participant
+
+
 def remove_participant(tx: Transaction, conversation_id: str, name: str, reason: str | None = None) -> None:
     """From now on it reads and writes nothing, even if the conversation is closed. It need not have been there."""
-    record, member = records.load(tx, conversation_id), records.load_member(tx, conversation_id, name)
-    if member is None or not member.present:
+    record, member = records.load(tx, conversation_id), _present(tx, conversation_id, name)
+    if member is None:
         return
     member.participant.left_at = tx.now
     records.save_member(tx, conversation_id, member)
@@ -149,10 +178,18 @@ def _announce(
     told: list[str] | None = None,
     **fields: object,
 ) -> None:
-    """Anyone may learn of an open conversation and who is in it; only its participants may of any other."""
+    """Anyone may learn of an open conversation and who is in it; only its participants may of any other.
+
+    What involves a hidden agent goes to the participants too, who would miss an event that needs sight of that agent.
+    """
     data = {"conversationId": record.id} | {name: value for name, value in fields.items() if value is not None}
-    if record.conversation.join_policy == "open":
-        tx.emit(event_type, data, source=about, agents=list(dict.fromkeys([about, record.conversation.created_by])))
+    named = list(dict.fromkeys([about, record.conversation.created_by, str(data.get("invitedBy", about))]))
+    if record.conversation.join_policy == "open" and (event_type == "mail.created" or _are_public(tx, named)):
+        tx.emit(event_type, data, source=about, agents=named)
     else:
         told = told or tx.column("SELECT id FROM mail_members WHERE conversation = ? AND present = 1", record.id)
         tx.emit(event_type, data, source=about, audience=list(dict.fromkeys([about, *told])))
+
+
+def _are_public(tx: Transaction, names: list[str]) -> bool:
+    return all(agent.profile.visibility in (None, "public") for name in names if (agent := load_agent(tx, name)))

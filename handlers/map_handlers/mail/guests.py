@@ -1,4 +1,4 @@
-"""What a peer's agent is told of a conversation: an agent that is not exposed to it goes by a handle."""
+"""Peers' agents in conversations. They know only exposed conversations, and an unexposed agent only by a handle."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,17 +6,57 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from map_handlers.listings import Listing, Page
+from map_handlers.mail import reads
+from map_handlers.mail.membership import Visitor
+from map_handlers.mail.records import ConversationRecord
 from map_schemas import mail as wire
+from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
+from map_schemas.federation import FEDERATE
 from map_server.extension import Call, Extension, Handler, settled
+from map_server.paging import take_page
+from map_server.storage.transaction import Reader
 
-# The fields that hold an agent's id, or a list of them.
+# The fields that hold an agent's id, or a list of them. A message's id would tell how many the node has routed.
 _ID_FIELDS: dict[type, str] = {
     wire.Conversation: "created_by",
     wire.Participant: "id",
     wire.Thread: "created_by",
     wire.Turn: "participant",
+    wire.TurnSource: "message_id",
     wire.Visibility: "ids",
+    wire.ConversationFilter: "participant_id",
+    wire.TurnFilter: "participant_id",
 }
+_NOBODY = REMOTE_PREFIX
+
+
+def visitor_of(call: Call, params: wire.Acting) -> Visitor:
+    visitor, system = Visitor.of(call.caller, params.sender), call.caller.system
+    return visitor if system is None else visitor._replace(exposes=partial(call.node.router.peers.exposes, system))
+
+
+def require_admissible(call: Call, name: str, tags: object) -> None:
+    """A peer's agent may be added only to a conversation that the exposure policy shows to its system."""
+    call.caller.require(FEDERATE, "adding another system's agent")
+    system, agent = split_remote_id(name)
+    if not agent or system not in call.node.router.peers.systems_exposed_to(tags):
+        raise wire.MailPermissionDenied(
+            f"{name!r} is not an agent of a linked peer to which this conversation is exposed;"
+            " the exposure policy's rule for `scopes` decides that, by the conversation's `metadata.tags`"
+        )
+
+
+def exposed_page(
+    reader: Reader, found: Listing[ConversationRecord], visitor: Visitor, params: wire.ListParams
+) -> Page[ConversationRecord]:
+    kept: list[ConversationRecord] = []
+    batch = found.page(reader, params.cursor)
+    while True:
+        kept += filter(visitor.may_know_of, batch.items)
+        if (page := Page(*take_page(kept, params.limit))).more or not batch.more:
+            return page
+        batch = found.page(reader, batch.cursor)
 
 
 def names_for(call: Call) -> Callable[[str], str]:
@@ -25,7 +65,7 @@ def names_for(call: Call) -> Callable[[str], str]:
 
 
 def guard(extension: Extension) -> Extension:
-    """Put the results of all its federated methods through the exposure policy."""
+    """Put the params and results of all its federated methods through the exposure policy."""
     extension.handlers = [
         (method, partial(_serve, handler) if method.federated else handler, exclusive, counted)
         for method, handler, exclusive, counted in extension.handlers
@@ -34,8 +74,20 @@ def guard(extension: Extension) -> Extension:
 
 
 async def _serve(handler: Handler[Any, Any], call: Call, params: Any) -> Any:
-    result = await settled(handler(call, params))
-    return result if call.caller.system is None else _renamed(result, names_for(call))
+    if call.caller.system is None:
+        return await settled(handler(call, params))
+    shown = names_for(call)
+    if _renamed(params, lambda _: "") != params:  # They name someone.
+        params = await call.store.read(_in_local_ids, visitor_of(call, params), params, shown)
+    return _renamed(await settled(handler(call, params)), shown)
+
+
+def _in_local_ids(reader: Reader, visitor: Visitor, params: object, shown: Callable[[str], str]) -> Any:
+    """A handle means its participant. An unexposed id means nobody, or a peer could test its guesses."""
+    fellows = {
+        shown(each): each for each in reads.fellows_of(reader, visitor, getattr(params, "conversation_id", None))
+    }
+    return _renamed(params, lambda name: fellows.get(name, name if shown(name) == name else _NOBODY))
 
 
 def _renamed(value: Any, name: Callable[[str], str]) -> Any:

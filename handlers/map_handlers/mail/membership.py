@@ -1,5 +1,6 @@
 """Where a caller stands in a conversation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from map_handlers.mail import records
@@ -17,6 +18,7 @@ class Visitor(NamedTuple):
         alias: Another name of its own to try: its connection's id, under which it may have joined before it registered.
         remote: It is a peer's agent, and knows only of the conversations that it is in.
         delegated: Its credential stands for one agent, not for all of its principal.
+        exposes: For a peer's agent, whether the exposure policy shows its system a thing with these tags.
     """
 
     name: str
@@ -25,6 +27,7 @@ class Visitor(NamedTuple):
     operator: bool
     remote: bool
     delegated: bool
+    exposes: Callable[[object], bool] | None = None
 
     @classmethod
     def of(cls, caller: Caller, claimed: str | None) -> "Visitor":
@@ -32,6 +35,10 @@ class Visitor(NamedTuple):
         remote = caller.system is not None
         alias = caller.participant if name == caller.name and not remote else name
         return cls(name, alias, caller.principal, caller.operator, remote, caller.bound_to is not None)
+
+    def may_know_of(self, record: ConversationRecord) -> bool:
+        """The extension that manages a conversation applies the exposure policy itself, by whom it lets in."""
+        return self.exposes is None or record.managed or self.exposes(record.tags)
 
 
 def own_member(reader: Reader, conversation_id: str, visitor: Visitor) -> Member | None:
@@ -44,6 +51,8 @@ def own_member(reader: Reader, conversation_id: str, visitor: Visitor) -> Member
 def standing(reader: Reader, conversation_id: str, visitor: Visitor) -> tuple[ConversationRecord, Member | None]:
     """A conversation and the visitor's place in it, if it has one. An operator moderates every conversation."""
     record, member = records.load(reader, conversation_id), own_member(reader, conversation_id, visitor)
+    if not visitor.may_know_of(record):
+        raise records.not_found(conversation_id)
     if visitor.operator:
         rights = permissions_of("moderator", "open")
         member = Member(Participant(visitor.name, "system", "moderator", 0, rights), 0, operator=True)

@@ -44,8 +44,12 @@ async def attach(node: Node) -> AsyncIterator[None]:
 
 
 def _intercept(settings: MailSettings, caller: Caller, entry: MessageEntry, meta: MessageMeta) -> Effect | None:
-    if meta.mail is None or wire.CAN_JOIN.name not in caller.capabilities:
+    if meta.mail is None:
         return None
+    try:
+        caller.require(wire.CAN_JOIN, "`meta.mail`")
+    except MapError as refusal:
+        return partial(_tell_refused, entry, refusal)
     visitor = Visitor.of(caller, None)
     if entry.sender != visitor.name:  # The router has checked that the caller may send as this agent.
         visitor = visitor._replace(name=entry.sender, alias=entry.sender)
@@ -60,8 +64,12 @@ def _record(settings: MailSettings, visitor: Visitor, entry: MessageEntry, writt
         turn = wire.TurnParams(mail.conversation_id, "data", content, mail.thread_id, mail.in_reply_to, mail.visibility)
         changes.add_turn(tx, settings, visitor, turn, entry.id)
     except (MapError, DecodeError) as refusal:
-        data = {"messageId": entry.id, "reason": str(refusal), "code": getattr(refusal, "code", InvalidParams.code)}
-        tx.emit("mail.turn.refused", data, source=visitor.name, audience=[visitor.name])
+        _tell_refused(entry, refusal, tx)
+
+
+def _tell_refused(entry: MessageEntry, refusal: Exception, tx: Transaction) -> None:
+    data = {"messageId": entry.id, "reason": str(refusal), "code": getattr(refusal, "code", InvalidParams.code)}
+    tx.emit("mail.turn.refused", data, source=entry.sender, audience=[entry.sender])
 
 
 def _push_turns(node: Node, chunk: Chunk) -> None:

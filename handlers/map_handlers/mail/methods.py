@@ -1,13 +1,14 @@
 """Mail's handlers."""
 
-from map_handlers.listings import sees_all
-from map_handlers.mail import changes, reads, records, summary
-from map_handlers.mail.membership import Visitor
+from map_handlers.listings import Page, sees_all
+from map_handlers.mail import changes, guests, reads, records, summary
+from map_handlers.mail.guests import visitor_of
+from map_handlers.mail.membership import Visitor, require_member
 from map_handlers.mail.records import ConversationRecord, MailSettings
 from map_schemas import mail as wire
 from map_schemas.addresses import REMOTE_PREFIX
-from map_server.extension import Call, Extension, settled
-from map_server.storage.transaction import Transaction
+from map_server.extension import Call, Extension
+from map_server.storage.transaction import Reader, Transaction
 
 part = Extension("mail")
 
@@ -15,51 +16,54 @@ part = Extension("mail")
 @part.handles(wire.CREATE, exclusive=True)
 async def create(call: Call, params: wire.CreateParams) -> wire.CreateResult:
     for invitee in params.initial_participants or ():
-        invitee.id = _newcomer(call, params, invitee.id)
+        invitee.id = _newcomer(call, params, invitee.id, (params.metadata or {}).get("tags"))
     most_bytes = call.node.settings.limits.record_bytes
-    return await call.store.write(changes.create, _settings(call), most_bytes, _visitor(call, params), params)
+    return await call.store.write(changes.create, _settings(call), most_bytes, visitor_of(call, params), params)
 
 
 @part.handles(wire.GET)
 async def get(call: Call, params: wire.GetParams) -> wire.GetResult:
-    result, is_member = await call.store.read(reads.get, _visitor(call, params), params)
+    result, is_member = await call.store.read(reads.get, visitor_of(call, params), params)
     if not is_member:
-        if not await sees_all(call, [result.conversation.created_by]):
-            raise records.not_found(params.conversation_id)
-        if result.participants:
-            await call.node.directory.recall(each.id for each in result.participants)
-            result.participants = [p for p in result.participants if call.node.access.sees_agent(call.caller, p.id)]
+        shown = await _shown_to_outsider(call, result.conversation, result.participants or [])
+        result.participants = result.participants and shown
     return result
 
 
 @part.handles(wire.LIST)
 async def list_conversations(call: Call, params: wire.ListParams) -> wire.ConversationPage:
-    visitor, wanted = _visitor(call, params), params.filter or wire.ConversationFilter()
+    visitor, wanted = visitor_of(call, params), params.filter or wire.ConversationFilter()
+    found = reads.conversations(visitor, wanted)
+    if visitor.remote:
+        return _listed(await call.store.read(guests.exposed_page, found, visitor, params))
     joined = await call.store.read(reads.joined_by, visitor)
     asked_about = [wanted.participant_id] if wanted.participant_id else []
 
     def reveals(record: ConversationRecord) -> list[str]:
         return [] if record.id in joined else [record.conversation.created_by, *asked_about]
 
-    page = await reads.conversations(visitor, wanted).visible_page(call, params.cursor, params.limit, reveals)
+    return _listed(await found.visible_page(call, params.cursor, params.limit, reveals))
+
+
+def _listed(page: Page[ConversationRecord]) -> wire.ConversationPage:
     return wire.ConversationPage([record.conversation for record in page.items], page.more, page.cursor)
 
 
 @part.handles(wire.CLOSE, exclusive=True)
 async def close(call: Call, params: wire.ReasonParams) -> wire.ConversationResult:
-    return wire.ConversationResult(await call.store.write(changes.close, _visitor(call, params), params))
+    return wire.ConversationResult(await call.store.write(changes.close, visitor_of(call, params), params))
 
 
 @part.handles(wire.REOPEN, exclusive=True)
 async def reopen(call: Call, params: wire.ReasonParams) -> wire.ConversationResult:
-    return wire.ConversationResult(await call.store.write(changes.reopen, _visitor(call, params), params))
+    return wire.ConversationResult(await call.store.write(changes.reopen, visitor_of(call, params), params))
 
 
 @part.handles(wire.JOIN, exclusive=True)
 async def join(call: Call, params: wire.JoinParams) -> wire.JoinResult:
     if params.catch_up:
         call.caller.require(wire.CAN_VIEW_HISTORY, "`catchUp`")
-    visitor = _visitor(call, params)
+    visitor = visitor_of(call, params)
     result = await call.store.write(_join_and_catch_up, _settings(call), visitor, params)
     if params.catch_up and params.catch_up.include_summary:
         result.summary = (await summary.summarize(call, visitor, wire.SummaryParams(params.conversation_id))).summary
@@ -81,26 +85,34 @@ def _join_and_catch_up(
 
 @part.handles(wire.LEAVE, exclusive=True)
 async def leave(call: Call, params: wire.ReasonParams) -> wire.LeaveResult:
-    return await call.store.write(changes.leave, _visitor(call, params), params)
+    return await call.store.write(changes.leave, visitor_of(call, params), params)
 
 
 @part.handles(wire.INVITE, exclusive=True)
 async def invite(call: Call, params: wire.InviteParams) -> wire.InviteResult:
-    params.participant.id = _newcomer(call, params, params.participant.id)
-    participant = await call.store.write(changes.invite, _settings(call), _visitor(call, params), params)
+    record, _ = await call.store.read(require_member, params.conversation_id, visitor_of(call, params))
+    params.participant.id = _newcomer(call, params, params.participant.id, record.tags)
+    participant = await call.store.write(changes.invite, _settings(call), visitor_of(call, params), params)
     return wire.InviteResult(True, participant)
 
 
 @part.handles(wire.PRESENCE)
 async def presence(call: Call, params: wire.ConversationParams) -> wire.PresenceResult:
-    found = await settled(get(call, wire.GetParams(params.conversation_id, wire.Include(True), sender=params.sender)))
-    present = [each for each in found.participants or () if each.left_at is None]
-    return wire.PresenceResult([wire.Present(p.id, p.role, call.node.directory.is_online(p.id)) for p in present])
+    def read(reader: Reader, visitor: Visitor) -> tuple[wire.Conversation, bool, list[wire.Participant]]:
+        record, member = reads.known_to(reader, params.conversation_id, visitor)
+        return record.conversation, bool(member), [each.participant for each in records.load_members(reader, record.id)]
+
+    def is_online(name: str) -> bool:
+        return call.node.directory.is_online(name) or call.node.router.peers.is_present(name)
+
+    conversation, is_member, present = await call.store.read(read, visitor_of(call, params))
+    present = present if is_member else await _shown_to_outsider(call, conversation, present)
+    return wire.PresenceResult([wire.Present(each.id, each.role, is_online(each.id)) for each in present])
 
 
 @part.handles(wire.ADD_TURN, exclusive=True)
 async def add_turn(call: Call, params: wire.TurnParams) -> wire.TurnResult:
-    visitor = _visitor(call, params)
+    visitor = visitor_of(call, params)
     # macro-agent names the author in `participantId`, often by an id of its own that means nothing here.
     if params.participant_id in call.caller.agents and params.sender is None:
         visitor = visitor._replace(name=params.participant_id, alias=visitor.name)
@@ -109,48 +121,54 @@ async def add_turn(call: Call, params: wire.TurnParams) -> wire.TurnResult:
 
 @part.handles(wire.LIST_TURNS)
 async def list_turns(call: Call, params: wire.ListTurnsParams) -> wire.TurnPage:
-    return await call.store.read(reads.list_turns, _visitor(call, params), params)
+    return await call.store.read(reads.list_turns, visitor_of(call, params), params)
 
 
 @part.handles(wire.REPLAY)
 async def replay(call: Call, params: wire.ReplayParams) -> wire.ReplayResult:
-    return await call.store.read(reads.replay, _visitor(call, params), params)
+    return await call.store.read(reads.replay, visitor_of(call, params), params)
 
 
 @part.handles(wire.SUMMARY)
 async def summarize(call: Call, params: wire.SummaryParams) -> wire.SummaryResult:
-    return await summary.summarize(call, _visitor(call, params), params)
+    return await summary.summarize(call, visitor_of(call, params), params)
 
 
 @part.handles(wire.CREATE_THREAD, exclusive=True)
 async def create_thread(call: Call, params: wire.CreateThreadParams) -> wire.ThreadResult:
-    return wire.ThreadResult(await call.store.write(changes.add_thread, _visitor(call, params), params))
+    return wire.ThreadResult(await call.store.write(changes.add_thread, visitor_of(call, params), params))
 
 
 @part.handles(wire.LIST_THREADS)
 async def list_threads(call: Call, params: wire.ListThreadsParams) -> wire.ThreadPage:
-    return await call.store.read(reads.list_threads, _visitor(call, params), params)
+    return await call.store.read(reads.list_threads, visitor_of(call, params), params)
 
 
-def _visitor(call: Call, params: wire.Acting) -> Visitor:
-    return Visitor.of(call.caller, params.sender)
+async def _shown_to_outsider(
+    call: Call, conversation: wire.Conversation, participants: list[wire.Participant]
+) -> list[wire.Participant]:
+    if not await sees_all(call, [conversation.created_by]):
+        raise records.not_found(conversation.id)
+    await call.node.directory.recall(each.id for each in participants)
+    return [each for each in participants if call.node.access.sees_agent(call.caller, each.id)]
 
 
 def _settings(call: Call) -> MailSettings:
     return call.node.service(MailSettings)
 
 
-def _newcomer(call: Call, params: wire.Acting, name: str) -> str:
+def _newcomer(call: Call, params: wire.Acting, name: str, tags: object) -> str:
     """The id under which someone takes part. Whom the caller may not message, it may not draw into a conversation."""
     directory, access = call.node.directory, call.node.access
-    if name.startswith(REMOTE_PREFIX):
-        return name
     if name in directory.sessions:
         primary = directory.primary_of(name)
         if primary is None or not access.sees_agent(call.caller, primary):
             return name
         name = primary
-    access.find_agent(call.caller, name)
-    if refusal := access.refusal_to_message(call.caller, _visitor(call, params).name, name):
+    if name.startswith(REMOTE_PREFIX):
+        guests.require_admissible(call, name, tags)
+    else:
+        access.find_agent(call.caller, name)
+    if refusal := access.refusal_to_message(call.caller, visitor_of(call, params).name, name):
         raise wire.MailPermissionDenied(refusal)
     return name

@@ -1,41 +1,92 @@
 """Conversations, turns and threads as one caller may read them."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
+from msgspec import json
+
 from map_handlers.listings import Listing
 from map_handlers.mail import membership, records, turns
 from map_handlers.mail.membership import Visitor, require_reader
-from map_handlers.mail.records import ConversationRecord
+from map_handlers.mail.records import ConversationRecord, Member
 from map_schemas import mail as wire
 from map_server.paging import MAX_PAGE_BYTES
+from map_server.settings import KIB
 from map_server.storage.transaction import Reader
+
+T = TypeVar("T")
 
 _HAS_MEMBER = "id IN (SELECT conversation FROM mail_members WHERE id IN (?, ?) AND present = 1)"
 # The parts of `mail/get` share one reply.
+_GET_BYTES = 1000 * KIB
 _RECENT_TURNS_BYTES = MAX_PAGE_BYTES // 2
 _THREADS_BYTES = MAX_PAGE_BYTES // 8
 _MOST_FORMER_PARTICIPANTS = 200
+_MOST_CONTENT_TYPES = 100
+
+
+class _Reply:
+    """A result whose parts share the room of one frame."""
+
+    def __init__(self, result: wire.GetResult) -> None:
+        self.result = result
+
+    def cut(self, part: str) -> None:
+        self.result.truncated = [*(self.result.truncated or ()), part]
+
+    def fit(self, part: str, items: Sequence[T], *, more: bool = False) -> list[T]:
+        """The first items for which there is still room."""
+        room, kept = _GET_BYTES - len(json.encode(self.result)), []
+        for item in items:
+            if (room := room - len(json.encode(item)) - 1) < 0:
+                break
+            kept.append(item)
+        if more or len(kept) < len(items):
+            self.cut(part)
+        return kept
 
 
 def get(reader: Reader, visitor: Visitor, params: wire.GetParams) -> tuple[wire.GetResult, bool]:
     """The conversation with the parts asked for, and whether the visitor is in it."""
-    record, member = membership.standing(reader, params.conversation_id, visitor)
+    record, member = known_to(reader, params.conversation_id, visitor)
+    include, result = params.include or wire.Include(), wire.GetResult(record.conversation)
+    reply = _Reply(result)
+    if include.stats:
+        _add_stats(reader, reply, membership.require_member(reader, record.id, visitor)[1])
+    if (count := include.recent_turns) is not None:
+        seen = turns.seen_by(record.id, require_reader(reader, record.id, visitor))
+        latest = seen.page(reader, None, count or 1, descending=True, room=_RECENT_TURNS_BYTES)
+        more = latest.more and len(latest.items) < count
+        result.recent_turns = [*reversed(reply.fit("recentTurns", latest.items[:count], more=more))]
+    if include.threads:
+        page = list_threads(reader, visitor, wire.ListThreadsParams(record.id), _THREADS_BYTES)
+        result.threads = reply.fit("threads", page.threads, more=page.has_more)
+    if include.participants:
+        present = [each for each in records.load_members(reader, record.id) if each.since >= int(params.cursor or 0)]
+        former = records.load_members(reader, record.id, present=False)
+        listed = [each.participant for each in present + former[-_MOST_FORMER_PARTICIPANTS:]]
+        result.participants = reply.fit("participants", listed, more=len(former) > _MOST_FORMER_PARTICIPANTS)
+        if left_out := present[len(result.participants) :]:
+            result.next_cursor = str(left_out[0].since)
+    return result, member is not None
+
+
+def known_to(reader: Reader, conversation_id: str, visitor: Visitor) -> tuple[ConversationRecord, Member | None]:
+    """A conversation that the visitor is in, or an open one of its own system."""
+    record, member = membership.standing(reader, conversation_id, visitor)
     if member is None and (visitor.remote or record.conversation.join_policy != "open"):
         raise membership.outsider(record.id, visitor)
-    include, result = params.include or wire.Include(), wire.GetResult(record.conversation)
-    if include.participants:
-        former = records.load_members(reader, record.id, present=False)[-_MOST_FORMER_PARTICIPANTS:]
-        result.participants = [each.participant for each in records.load_members(reader, record.id) + former]
-    if include.recent_turns is not None:
-        seen = turns.seen_by(record.id, require_reader(reader, record.id, visitor))
-        latest = seen.page(reader, None, include.recent_turns, descending=True, room=_RECENT_TURNS_BYTES)
-        result.recent_turns = [*reversed(latest.items[: include.recent_turns])]
-    if include.threads:
-        result.threads = list_threads(reader, visitor, wire.ListThreadsParams(record.id), _THREADS_BYTES).threads
-    if include.stats:
-        _, counted = membership.require_member(reader, record.id, visitor)
-        rows = turns.seen_by(record.id, counted).select(reader, "content_type, count(*)", "GROUP BY content_type")
-        by_type, threads = {row[0]: row[1] for row in rows}, turns.threads_seen_by(record.id, counted).count(reader)
-        result.stats = wire.Stats(sum(by_type.values()), by_type, record.conversation.participant_count, threads)
-    return result, member is not None
+    return record, member
+
+
+def _add_stats(reader: Reader, reply: _Reply, member: Member) -> None:
+    conversation = reply.result.conversation
+    seen, commonest = turns.seen_by(conversation.id, member), "GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT ?"
+    by_type = {row[0]: row[1] for row in seen.select(reader, "content_type, count(*)", commonest, _MOST_CONTENT_TYPES)}
+    total, threads = seen.count(reader), turns.threads_seen_by(conversation.id, member).count(reader)
+    reply.result.stats = wire.Stats(total, by_type, conversation.participant_count, threads)
+    if sum(by_type.values()) < total:
+        reply.cut("stats")
 
 
 def conversations(visitor: Visitor, wanted: wire.ConversationFilter) -> Listing[ConversationRecord]:
@@ -51,6 +102,13 @@ def conversations(visitor: Visitor, wanted: wire.ConversationFilter) -> Listing[
 def joined_by(reader: Reader, visitor: Visitor) -> set[str]:
     statement = "SELECT conversation FROM mail_members WHERE id IN (?, ?) AND present = 1"
     return set(reader.column(statement, visitor.name, visitor.alias))
+
+
+def fellows_of(reader: Reader, visitor: Visitor, conversation_id: str | None) -> list[str]:
+    """Whoever is or was in a conversation that the visitor is in; in any of them, if none is named."""
+    joined = Listing("mail_conversations", records.decode_conversation).where("id = ?", conversation_id)
+    source, values = joined.where(_HAS_MEMBER, visitor.name, visitor.alias).source
+    return reader.column(f"SELECT DISTINCT id FROM mail_members WHERE conversation IN (SELECT id {source})", *values)
 
 
 def list_turns(reader: Reader, visitor: Visitor, params: wire.ListTurnsParams) -> wire.TurnPage:

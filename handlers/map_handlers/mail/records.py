@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct, json
 
 from map_schemas.mail import Conversation, ConversationClosed, ConversationNotFound, Participant, Turn
-from map_server.settings import MIB, Amount, doc
+from map_server.settings import KIB, Amount, doc
 from map_server.storage.transaction import Reader, Transaction
 
 MIGRATIONS = [
@@ -38,7 +38,8 @@ MIGRATIONS = [
 
 
 class MailSettings(Struct):
-    turn_bytes: Annotated[Amount, doc("Largest turn")] = 4 * MIB
+    # With the largest conversation beside it, such a turn fits a frame of 1 MiB.
+    turn_bytes: Annotated[Amount, doc("Largest turn")] = 700 * KIB
     participants: Annotated[int, Meta(ge=1, le=10_000), doc("Most participants of one conversation")] = 1000
 
 
@@ -55,6 +56,10 @@ class ConversationRecord(Struct, omit_defaults=True):
     @property
     def id(self) -> str:
         return self.conversation.id
+
+    @property
+    def tags(self) -> object:
+        return (self.conversation.metadata or {}).get("tags")
 
 
 class Member(Struct, omit_defaults=True):

@@ -30,6 +30,8 @@ async def summarize(call: Call, visitor: Visitor, params: wire.SummaryParams) ->
     result = wire.SummaryResult(summary.text, True, len(covered))
     if params.include:
         await asyncio.to_thread(_add_parts, result, params.include, covered, passages)
+    if visitor.remote:  # Its summary has handles, which mean nothing here.
+        return result
     with suppress(Exhausted):  # Reading works on a full disk.
         await call.store.write(_announce, params.conversation_id, visitor.name, summary.text, audience)
     return result

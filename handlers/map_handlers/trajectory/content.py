@@ -52,10 +52,12 @@ class Fetcher:
         self._node = node
         self._seconds = node.service(TrajectorySettings).content_seconds
         self._awaited: dict[str, asyncio.Future[Artifacts]] = {}
+        self._holders: dict[str, str] = {}
         # For each question put to a connection of this node, the participant that may answer it.
         self._asked: dict[str, str] = {}
         node.store.on(_QUESTIONS, self._ask)
         node.store.on(_ANSWERS, self._settle)
+        node.directory.agent_listeners.append(self._stop_waiting_if_gone)
 
     async def fetch(self, checkpoint: wire.Checkpoint, include: list[str] | None) -> Artifacts:
         node, name = self._node, checkpoint.agent_id
@@ -67,6 +69,7 @@ class Fetcher:
         request_id = new_id("request")
         question = _Question(agent.owner, wire.ContentRequest(request_id, checkpoint.id, name, include))
         answer = self._awaited[request_id] = node.store.loop.create_future()
+        self._holders[request_id] = name
         try:
             if agent.owner in node.presence.online:
                 self._ask(question)
@@ -76,7 +79,7 @@ class Fetcher:
         except TimeoutError:
             raise wire.ContentUnavailable(f"{name!r} did not answer in {self._seconds:g} s") from None
         finally:
-            del self._awaited[request_id]
+            del self._awaited[request_id], self._holders[request_id]
         if (error := bytes(artifacts.pop("error", b"null")).decode()) != "null":
             raise wire.ContentUnavailable(f"{name!r} could not serve the content: {error[:1000]}")
         return {key: value for key, value in artifacts.items() if not include or key in include}
@@ -98,6 +101,11 @@ class Fetcher:
         self._asked[question.request.request_id] = question.participant
         self._node.store.loop.call_later(self._seconds, self._asked.pop, question.request.request_id, None)
         connection.notify(wire.CONTENT_REQUEST_NOTIFICATION, question.request)
+
+    def _stop_waiting_if_gone(self, before: AgentRecord | None, agent: AgentRecord) -> None:
+        if agent.removed or not agent.online:
+            for request_id in [request_id for request_id, holder in self._holders.items() if holder == agent.id]:
+                self._settle(_Answer(request_id, {"error": Raw(b'"it went offline"')}))
 
     def _settle(self, answer: _Answer) -> None:
         if (awaited := self._awaited.get(answer.request_id)) and not awaited.done():

@@ -55,6 +55,20 @@ export default {
     await t.refused(guest.recordTurn({ conversationId, ...text('late') }), 10001);
   },
 
+  async 'an invited participant reads the turns meant for it, newest first'(t) {
+    const { host, guest, conversationId } = await conversation(t), judge = await t.agent();
+    const invited = await host.inviteToConversation({ conversationId, participant: { id: judge.agentId, role: 'moderator' } });
+    assert.deepEqual([invited.invited, invited.participant.role], [true, 'moderator']);
+    await host.recordTurn({ conversationId, ...text('role'), visibility: { type: 'role', roles: ['moderator'] } });
+    await host.recordTurn({ conversationId, ...text('named'), visibility: { type: 'participants', ids: [guest.agentId] } });
+    assert.deepEqual(texts((await judge.listTurns({ conversationId, order: 'desc' })).turns), ['role', 'one']);
+    const got = await guest.getConversation(conversationId, { participants: true, recentTurns: 5, threads: true });
+    assert.deepEqual([texts(got.recentTurns), got.participants.length, got.threads], [['one', 'named'], 3, []]);
+    await host.closeConversation(conversationId, 'done');
+    const { conversations } = await judge.listConversations({ filter: { participantId: judge.agentId, status: ['completed'] } });
+    assert.deepEqual(conversations.map((each) => each.id), [conversationId]);
+  },
+
   async 'a message arrives though its turn cannot be stored'(t) {
     const sender = await t.agent(), other = await t.agent();
     await t.reaches((p) => sender.sendWithMail({ agent: other.agentId }, p, t.id('none')), { to: { other } });
