@@ -124,6 +124,8 @@ class _Exchange:
         try:
             found = await asyncio.to_thread(self.sources[request.agent_id], request.checkpoint_id)
             artifacts = await found if inspect.isawaitable(found) else found
+            if not isinstance(artifacts, Mapping):
+                raise TypeError(f"the source must return a mapping of artifacts, not {type(artifacts).__name__}")
             await respond({name: artifacts[name] for name in request.include or artifacts if name in artifacts})
         except Exception as error:
             with suppress(MapError):  # Whoever asked has given up, or the link is down.

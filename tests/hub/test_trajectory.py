@@ -87,10 +87,11 @@ async def test_content_that_cannot_be_had_says_why(start_node):
         await ada.trajectory.content("quiet")
 
 
-async def test_a_failing_source_is_reported(node):
+@pytest.mark.parametrize(("source", "cause"), [({}.__getitem__, "KeyError"), (str, "mapping of artifacts, not str")])
+async def test_a_failing_source_is_reported(node, source, cause):
     ada = await node.join("ada")
-    await ada.trajectory.serve({}.__getitem__)
-    with pytest.raises(trajectory.ContentUnavailable, match="KeyError"):
+    await ada.trajectory.serve(source)
+    with pytest.raises(trajectory.ContentUnavailable, match=cause):
         await ada.trajectory.content((await ada.trajectory.checkpoint()).id)
 
 
