@@ -1,0 +1,1 @@
+"""Memory benchmarks, through a real socket. Run `make bench-memory DATA=path`."""

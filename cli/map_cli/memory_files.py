@@ -1,0 +1,118 @@
+"""The files that `mapnode memory` reads and writes."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from msgspec import DecodeError, json
+from rich.console import Console
+from rich.progress import track
+
+from map_schemas.memory import Exported
+from map_server.problems import SetupError
+
+T = TypeVar("T")
+
+MARKDOWN = (".md", ".markdown", ".mdx")
+_TEXT = (".txt", ".text", ".rst")
+# Small enough that messages do not wait long behind a batch's commit.
+_BATCH_ITEMS = 64
+_BATCH_CHARACTERS = 64 * 1024
+
+_decode_line = json.Decoder(Exported).decode
+
+
+def with_progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(items, doing, total, console=console, transient=True) if console.is_terminal else items
+
+
+def documents_in(path: Path) -> list[Path]:
+    """A folder's Markdown and text files, at any depth, less hidden ones."""
+    if not path.is_dir():
+        return [path]
+    found = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in MARKDOWN + _TEXT
+        and file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+    if not found:
+        raise SetupError(f"{path} has no file that ends in {', '.join(MARKDOWN + _TEXT)}")
+    return found
+
+
+def source_of(file: Path, root: Path, name: str | None) -> str:
+    """The same from any working folder, so that ingesting again replaces a document and never another one."""
+    inner = file.relative_to(root)
+    source = "/".join([name.rstrip("/"), *inner.parts]) if name else str(root.resolve() / inner)
+    return os.fsencode(source).decode(errors="backslashreplace")
+
+
+def read_text(file: Path) -> str:
+    text = "".join(_lines(file))
+    if text.startswith(("%PDF-", "{\\rtf")):
+        raise SetupError(f"{file} is PDF or RTF; save it as Markdown or plain text")
+    return text
+
+
+def batches_in(file: Path, default_agent: str | None) -> Iterator[dict[int, Exported]]:
+    """The memories of a JSON Lines file, each under the number of its line."""
+    batch: dict[int, Exported] = {}
+    size = 0
+    repeats: Counter[str] = Counter()
+    for number, line in enumerate(_lines(file), 1):
+        if not (line := line.strip()):
+            continue
+        try:
+            item = _decode_line(line)
+        except (DecodeError, RecursionError) as error:
+            raise SetupError(f"{file}, line {number}: {error}; each line must be one memory, as JSON") from None
+        if item.scope is None and item.agent_id is None:
+            if default_agent is None:
+                raise SetupError(f"{file}, line {number}: it has no `agent_id`; add one, or use --agent")
+            item.agent_id = default_agent
+        if item.id is None:  # The same line gets the same id again, so a second import skips it.
+            name = blake2b(json.encode(item), digest_size=12).hexdigest()
+            repeats[name] += 1
+            item.id = f"mem_{name}{repeats[name]:x}"
+        if batch and (len(batch) == _BATCH_ITEMS or size + len(line) > _BATCH_CHARACTERS):
+            yield batch
+            batch, size = {}, 0
+        batch[number], size = item, size + len(line)
+    if batch:
+        yield batch
+
+
+@contextmanager
+def created(file: Path) -> Iterator[BinaryIO]:
+    """A new file that only this user can read. It is removed again if writing fails."""
+    try:
+        file.touch(mode=0o600, exist_ok=False)
+        try:
+            with file.open("wb") as target:
+                yield target
+        except BaseException:
+            file.unlink()
+            raise
+    except OSError as error:
+        raise SetupError(f"cannot write {file}: {error.strerror}") from None
+
+
+def _lines(file: Path) -> Iterator[str]:
+    not_text = SetupError(f"{file} is not UTF-8 text; save it as UTF-8")
+    try:
+        with file.open(encoding="utf-8-sig") as lines:
+            for line in lines:
+                if "\0" in line:  # UTF-16 and binary files can be valid UTF-8.
+                    raise not_text
+                yield line
+    except UnicodeDecodeError:
+        raise not_text from None
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from None
