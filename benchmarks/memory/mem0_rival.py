@@ -21,7 +21,7 @@ def measure(conversations: list[Conversation]) -> Speed:
     if not ready.exists():
         print(f"Installing mem0 into {_ENVIRONMENT} ...", file=sys.stderr)
         venv.create(_ENVIRONMENT, with_pip=True)
-        install = ["install", "-q", "--disable-pip-version-check", f"mem0ai=={_VERSION}", "-e", str(_ROOT)]
+        install = ["install", "-qq", "--disable-pip-version-check", f"mem0ai=={_VERSION}", "-e", str(_ROOT)]
         subprocess.run([python, "-m", "pip", *install], check=True)
         ready.touch()
     work = [(each.turns, [question.text for question in each.questions]) for each in conversations]

@@ -13,6 +13,7 @@ from map_sdk import connect
 class Speed(NamedTuple):
     stores_per_second: float
     search_ms: float
+    pipelined_per_second: float = 0
 
 
 def report(
@@ -54,4 +55,4 @@ async def measure(conversations: list[Conversation], embedder: str) -> Speed:
                 await asyncio.gather(*(memory.store(**turn) for turn in conversation.turns))
             pipelined = len(positions) / (time.perf_counter() - began)
     print(f"  {pipelined:.0f} stores/s pipelined" + (f"; {embedded:.0f} embedded/s" if embedder != "none" else ""))
-    return speed
+    return speed._replace(pipelined_per_second=pipelined)

@@ -64,7 +64,7 @@ class MockModels:
         if self.down:
             return 503, {}
         if "POISON" in json.dumps(body):
-            return 400, {}
+            return 500 if path == "/embed" else 400, {}
         if path == "/embed":
             return 200, {"embedding": self.vector(body["text"])}
         if path == "/v1/embeddings":

@@ -60,7 +60,7 @@ async def test_export_and_import_move_everything(start_node, node, tmp_path):
     old = await ada.memory.store("old \x1b[2J\u2028line", tier="long")
     options = {"share_with": ["bob"], "supersedes": old, "metadata": {"k": [1]}, "attachments": [{"data": b"\0\1"}]}
     await ada.memory.store({"ключ": "значення"}, channel_id="c", author="eve", **options)
-    await bob.memory.store_many(f"note \x1b[2J {n}" for n in range(1100))
+    await bob.memory.store_many(f"note \x1b[2J {n}" for n in range(1010))
     file, target = tmp_path / "all.jsonl", await start_node(memory=NO_EMBEDDER)
 
     await run(node, "export", file)
@@ -68,7 +68,7 @@ async def test_export_and_import_move_everything(start_node, node, tmp_path):
     file.write_bytes(written.replace("\n", "\r\n").encode("utf-8-sig"))
     outcomes = [json.loads((await run(target, "import", file, "--json")).stdout) for _ in range(2)]
 
-    assert [(outcome["imported"], outcome["skipped"]) for outcome in outcomes] == [(1102, 0), (0, 1102)]
+    assert [(outcome["imported"], outcome["skipped"]) for outcome in outcomes] == [(1012, 0), (0, 1012)]
     assert sorted((await run(target, "export")).stdout.split("\n")) == sorted(written.split("\n"))
     shown = (await run(target, "search", "значення note", "--agent", "bob")).stdout
     assert "значення" in shown and "note" in shown and "\x1b" not in shown

@@ -1,6 +1,6 @@
 """Text as search terms, in any script, without knowing its language.
 
-A word gives two terms: itself, and a rough stem that its other forms share. Scripts that have no spaces give their
+A word gives itself, and a rough stem that its other forms share. Scripts that have no spaces give their
 characters and each pair of them. Stored indexes hold these terms, so a change here needs a migration.
 """
 
@@ -31,8 +31,17 @@ _CYRILLIC_ENDING = re.compile(
     r"(?<=...)(?:[оеіє]в)?(?:[аяыиі]ми|[ое]го|[ое]му|[аяыиі]х|[аяоеєыиі]м|[аеиі]ть|[аиу]ти|[аиія]л[аио]"
     r"|[аеиоуыэюяєіь]{1,2})?(?:ся|сь)?$"
 )
-# Ukrainian vowels and consonants alternate between cases: стіл, стола; Київ, Києва; рука, руці.
-_ALTERNATIONS = str.maketrans("іеєцз", "ооокг")
+# What the stem of a word may be in its other cases: стіл, стола; піч, печі; замок, замка; руці, рука; нозі, нога.
+_ALTERNATIONS = [
+    (re.compile(pattern), other)
+    for pattern, other in (
+        ("і([^аеиіоуюя]+)ь?$", r"о\1"),
+        ("і([^аеиіоуюя]+)ь?$", r"е\1"),
+        ("(?<=..)[ое]([кцнл])ь?$", r"\1"),
+        ("ці$", "к"),
+        ("зі$", "г"),
+    )
+]
 _LAST_VOWELS = re.compile(r"(?<=....)[aeiouyαεηιουω]+[sσ]?$")
 
 Forms = tuple[str, ...]
@@ -46,7 +55,7 @@ def pieces(text: str) -> list[Forms]:
 def count_terms(text: str) -> tuple[Counter[str], int]:
     """How often each term occurs, and the number of words."""
     found = pieces(text)
-    return Counter(chain.from_iterable(found)), sum(not is_sign(forms) for forms in found)
+    return Counter(chain.from_iterable(map(dict.fromkeys, found))), sum(not is_sign(forms) for forms in found)
 
 
 def keywords(text: str) -> list[str]:
@@ -109,11 +118,13 @@ def _forms(word: str) -> Forms:
         # A stemmer must not be shared between threads, and making one costs little.
         word = Stemmer("english", 0).stemWord(BASE_FORMS.get(word, word))
     if "\u0400" <= word[0] <= "\u04ff":
-        bare = _CYRILLIC_ENDING.sub("", word, count=1) or word
-        stem = bare[:_STEM_LETTERS].translate(_ALTERNATIONS)
+        stems = [pattern.sub(other, word) for pattern, other in _ALTERNATIONS if pattern.search(word)]
+        stems = [stem.replace("є", "е") for stem in (*stems, _CYRILLIC_ENDING.sub("", word, count=1) or word)]
     else:
-        stem = _LAST_VOWELS.sub("", word)[:_STEM_LETTERS]
-    return (word,) if stem == word else (word, stem)
+        stems = [_LAST_VOWELS.sub("", word)]
+    *others, stem = (stem[:_STEM_LETTERS] for stem in stems)
+    others = [other for other in dict.fromkeys(others) if other not in (word, stem)]
+    return (word, *others, stem) if others or stem != word else (word,)
 
 
 @cache

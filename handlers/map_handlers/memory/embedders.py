@@ -18,7 +18,6 @@ from map_handlers.model_endpoint import EndpointError, ModelEndpoint
 Vectors = NDArray[np.float32]
 
 _MOST_TOKENS = 256
-_TOKENS_AT_ONCE = 1024
 _ENDPOINT_SECONDS = 30
 # A vocabulary with fewer tokens in a script only spells its words out.
 _TOKENS_OF_A_KNOWN_SCRIPT = 1000
@@ -36,15 +35,20 @@ class Embedder(Protocol):
     def close(self) -> None: ...
 
 
+def fetch(settings: EmbedderSettings) -> list[str]:
+    """An ONNX model's file and its tokenizer's, downloaded if need be."""
+    for switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(switch, "1")
+    return [_fetch(settings.model, name) for name in (settings.file, "tokenizer.json")]
+
+
 def load(settings: EmbedderSettings) -> Embedder:
     return _OnnxModel(settings) if settings.kind == "onnx" else _Endpoint(settings)
 
 
 class _OnnxModel:
     def __init__(self, settings: EmbedderSettings) -> None:
-        for switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"):
-            os.environ.setdefault(switch, "1")
-        model_file, tokenizer_file = _fetch(settings.model, settings.file), _fetch(settings.model, "tokenizer.json")
+        model_file, tokenizer_file = fetch(settings)
         import onnxruntime
         from tokenizers import Tokenizer, Truncation
 
@@ -65,27 +69,16 @@ class _OnnxModel:
         self._scripts = set(map(str.lower, settings.scripts)) or known
 
     def embed(self, texts: Sequence[str]) -> Vectors:
-        tokens = [self._tokenizer.encode(text).ids for text in texts]
-        vectors: dict[int, Vectors] = {}
-        # Texts of like length go together, so that little of the work is padding.
-        left = sorted(range(len(texts)), key=lambda index: -len(tokens[index]))
-        while left:
-            count = max(1, _TOKENS_AT_ONCE // len(tokens[left[0]]))
-            batch, left = left[:count], left[count:]
-            vectors.update(zip(batch, self._run([tokens[index] for index in batch]), strict=True))
-        return _normalized([vectors[index] for index in range(len(texts))])
+        # One at a time: a quantised model scales by its whole batch, so a text's vector would depend on the others.
+        return _normalized(list(map(self._run, texts)))
 
-    def _run(self, tokens: list[list[int]]) -> Vectors:
-        ids = np.zeros((len(tokens), len(tokens[0])), np.int64)
-        mask = np.zeros_like(ids)
-        for row, some in enumerate(tokens):
-            ids[row, : len(some)], mask[row, : len(some)] = some, 1
-        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        output: Vectors = self._session.run(None, {name: feed[name] for name in self._inputs})[0]
-        if output.ndim == 2:  # The model pools by itself.
+    def _run(self, text: str) -> Any:
+        ids = np.array([self._tokenizer.encode(text).ids], np.int64)
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        [output] = self._session.run(None, {name: feed[name] for name in self._inputs})[0]
+        if output.ndim == 1:  # The model pools by itself.
             return output
-        pooled: Vectors = output[:, 0] if self._pooling == "cls" else np.einsum("btd,bt->bd", output, mask.astype("f"))
-        return pooled
+        return output[0] if self._pooling == "cls" else output.mean(axis=0)
 
     def fluency(self, text: str) -> float:
         words = _WORDS.findall(text)

@@ -23,6 +23,7 @@ _DATE, _AFTER_DATE, _DAYS_AFTER = 4.7, 2.4, 7
 _LONGER, _ASKS, _OPENS = 0.6, -0.45, 1.0
 # Over how many turns a subject fades.
 _WORDS_REACH, _MEANING_REACH = 8, 6
+_FADING = {turns: math.exp(-abs(turns) / _MEANING_REACH) / _MEANING_REACH for turns in range(-12, 13)}
 _LOWEST_MEANING = -0.3
 
 
@@ -53,7 +54,7 @@ class Term(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Candidates, a column for each of their properties."""
+    """Candidates, in the order of their keys: a column for each of their properties."""
 
     keys: Keys
     created_at: Keys
@@ -163,12 +164,19 @@ def _meaning_points(evidence: Evidence, rows: Rows, threaded: NDArray[np.bool_])
     # Models differ in the range of their cosines, so only the lead over the last of the nearest counts.
     floor = cosines.min()
     lead = (cosines - floor) / max(cosines.max() - floor, 0.15 * (1 - floor), 1e-6)
-    behind = rows.keys[:, None] - similar
-    own = np.where((behind == 0).any(axis=1), (behind == 0) @ lead, _LOWEST_MEANING)
+
+    def spread(worth: dict[int, float]) -> Points:
+        """What each row gets from the similar memories that lie so many turns before it."""
+        reached: Keys = np.add.outer(similar, np.fromiter(worth, np.int64)).ravel()
+        found = has(rows.keys, reached)
+        gains = np.outer(lead, list(worth.values())).ravel()[found]
+        return np.bincount(rows.keys.searchsorted(reached[found]), gains, len(rows.keys)).astype(float)
+
+    own = np.where(has(np.sort(similar), rows.keys), spread({0: 1}), _LOWEST_MEANING)
     context = (
-        _MEANING.nearby * np.exp(-np.minimum(np.abs(behind), 1000) / _MEANING_REACH) @ lead / _MEANING_REACH
-        + (_MEANING.previous + _MEANING.question * _is(rows, ANSWERS)) * ((behind == 1) @ lead)
-        + _MEANING.before_previous * ((behind == 2) @ lead)
+        _MEANING.nearby * spread(_FADING)
+        + (_MEANING.previous + _MEANING.question * _is(rows, ANSWERS)) * spread({1: 1})
+        + _MEANING.before_previous * spread({2: 1})
     )
     points: Points = evidence.fluency * (_MEANING.own * own + np.where(threaded, context, _MEANING.nearby * own))
     return points

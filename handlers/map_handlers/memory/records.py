@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from msgspec import Struct, json
 
-from map_handlers.language.words import count_terms, is_keyword, pieces
+from map_handlers.language.words import count_terms, is_keyword, is_sign, pieces
 from map_schemas.errors import InvalidParams
 from map_schemas.memory import Attachment, Item, Moment, Share, Tier
 
@@ -130,7 +131,7 @@ def draft(record: Record, files: dict[int, bytes] | None = None) -> Draft:
 
 def author_terms(author: str | None) -> set[str]:
     """`Ada Byron` and `agent:ada` answer to `Ada`, but `deploy-bot` does not answer to `deploy`."""
-    names = [list(filter(is_keyword, pieces(name))) for name in re.split("[ :@]", author or "")]
+    names = [list(filterfalse(is_sign, pieces(name))) for name in re.split("[ :@]", author or "")]
     return {author_term(name[-1]) for name in names if name}
 
 

@@ -3,6 +3,7 @@
 This imports NumPy, so import it late and off the event loop.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,9 +23,11 @@ from map_server.ids import now_ms
 from map_server.paging import take_page
 from map_server.storage.transaction import Reader
 
+_CAPITALISED = re.compile(r"(?<=\w )[A-Z][A-Za-z]+|\b[A-Z]{2,}\b")
 _MOST_WORDS = 64
 _CANDIDATES = 64
-_NEAREST = 50
+# The further half of the nearest only tells what the nearer turns are about.
+_NEAREST = 100
 # Up to this many memories that pass a filter are listed before the search, and not checked after it.
 _FEW = 4096
 _YEARS_BACK = 5
@@ -50,15 +53,19 @@ def look_up(reader: Reader, selection: Selection, query: str) -> Question | None
     found = zip(listed, reader.sql.search.postings(spaces.ids, listed), strict=True)
     postings = {term: np.sort(np.array(keys, np.int64), kind="stable") for term, keys in found}
     authors = {forms: keys for forms in words if len(keys := postings[author_term(forms)])}
-    terms = [
-        Term(
-            ranking.rarity(len(postings[term]) + len(authors.get(forms, ())), spaces.memories) / len(forms),
-            postings[term],
-            {least: keys for least, mark in REPEATS.items() if len(keys := postings[mark + term])},
+
+    def having(forms: Forms, mark: str = "") -> Keys:
+        return (
+            postings[mark + forms[0]] if len(forms) == 1 else np.unique(np.hstack([postings[mark + f] for f in forms]))
         )
-        for forms in words
-        for term in forms
-    ]
+
+    terms = []
+    for forms in words:
+        for alike, share in _shares(forms):
+            keys = having(alike)
+            weight = share * ranking.rarity(len(keys) + len(authors.get(forms, ())), spaces.memories)
+            repeated = {least: often for least, mark in REPEATS.items() if len(often := having(alike, mark))}
+            terms.append(Term(weight, keys, repeated))
     topic = " ".join(chunk for chunk in query.split() if not _is_name(chunk, authors)) if authors else query
     periods = _periods(reader, spaces, query)
     mean_words = max(1, spaces.words / spaces.memories)
@@ -90,8 +97,8 @@ def _best(
 ) -> list[tuple[int, float]] | None:
     """None if the filter took so many of the candidates that better ones may have been left out."""
     evidence, spaces, search = question.evidence, question.spaces, reader.sql.search
-    widening = 4 if among is None and selection.condition.narrows else 1
-    nearest = max(_NEAREST, limit) * widening
+    widening = 2 if among is None and selection.condition.narrows else 1
+    nearest = max(_NEAREST, 2 * limit)
     if vector is not None:
         if among is None:
             similar = search.nearest(vector.model, spaces.ids, vector.vector, nearest)
@@ -102,10 +109,10 @@ def _best(
     passing = None if among is None else np.unique(np.array(among, np.int64))
     count = max(_CANDIDATES, 2 * limit) * widening
     seeds, more = ranking.best_at_a_glance(evidence, np.unique(np.array(dated, np.int64)), passing, count)
-    similar_keys = np.fromiter(evidence.similar, np.int64)
+    similar_keys = np.array(sorted(evidence.similar, key=evidence.similar.__getitem__)[-nearest // 2 :], np.int64)
     rows = _rows(reader, selection, spaces, ranking.with_neighbours(np.concatenate([seeds, similar_keys])))
     if among is None:
-        for keys, was_cut in ((seeds, more), (similar_keys, len(similar_keys) == nearest)):
+        for keys, was_cut in ((seeds, more), (similar_keys, len(evidence.similar) > len(similar_keys))):
             if was_cut and np.isin(keys, rows.keys).sum() < limit:
                 return None
     return ranking.rank(evidence, rows, limit)
@@ -125,15 +132,26 @@ def _rows(reader: Reader, selection: Selection, spaces: Spaces, keys: Keys) -> R
             *condition.values,
         )
         rows += [row[:4] for row in json.decode(f"[{listed or ''}]") if not readable.isdisjoint(row[4:])]
-    return Rows(*np.array(rows, np.int64).reshape(-1, 4).T)
+    return Rows(*np.array(sorted(rows), np.int64).reshape(-1, 4).T)
 
 
 def _words_of(query: str) -> list[Forms]:
     """Its keywords; failing those its stop words; failing those its signs."""
     found = list(dict.fromkeys(pieces(query)))
-    words = list(filter(is_keyword, found)) or [forms for forms in found if not is_sign(forms)] or found
+    # Within a sentence, "Will", "IT" and "LA" are names.
+    names = {forms for name in _CAPITALISED.findall(query) for forms in pieces(name)}
+    words = [forms for forms in found if is_keyword(forms) or forms in names]
+    words = words or [forms for forms in found if not is_sign(forms)] or found
     # Of a very long query, the beginning and the end say the most.
     return words if len(words) <= _MOST_WORDS else words[: _MOST_WORDS // 2] + words[-_MOST_WORDS // 2 :]
+
+
+def _shares(forms: Forms) -> list[tuple[Forms, float]]:
+    """How a word's weight is divided between itself and its stems. Outside ASCII, "itself" has not been stemmed."""
+    if len(forms) > 2:  # Those between are guesses at alternating letters.
+        return [(forms[:1], 0.15), (forms[-1:], 0.1), (forms[1:], 0.75)]
+    exact = 1 if len(forms) == 1 else 0.5 if forms[0].isascii() else 0.25
+    return [(forms[:1], exact), (forms[1:], 1 - exact)][: len(forms)]
 
 
 def _is_name(chunk: str, authors: dict[Forms, Keys]) -> bool:

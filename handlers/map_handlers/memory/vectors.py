@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from threading import Thread
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -43,6 +44,7 @@ _MOST_CHARACTERS = 2000
 _IDLE_SECONDS = 5
 _PROBE_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = {"onnx": 120, "openai": 8, "embed": 8}
+_TRIES_OF_ONE_TEXT = 3
 _REFUSED_INPUT = (400, 413, 422)
 
 
@@ -114,7 +116,8 @@ class Vectors:
             async with asyncio.timeout(self._settings.query_seconds):
                 return await self._node.store.loop.run_in_executor(self._queries, self._embed_query, model, query)
         except Exception as error:
-            if not _refuses_input(error):
+            is_busy = isinstance(error, TimeoutError) and self._settings.kind == "onnx"
+            if not (is_busy or (isinstance(error, EndpointError) and error.status in _REFUSED_INPUT)):
                 self._fail(error)
                 self._due.set()
             return None
@@ -162,16 +165,29 @@ class Vectors:
                 model = await self._identify()  # An endpoint may have begun to serve another.
                 continue
             passages = [self._settings.passage_prefix + text for text in texts.values()]
-            vectors = await _detached(_embed_all, model, passages)
+            vectors = await self._on_thread(_embed_all, model, passages)
             await store.write(save, model.id, dict(zip(texts, vectors, strict=True)))
 
     async def _identify(self) -> _Model:
-        embedder = self._embedder = self._embedder or await _detached(_load, self._settings)
-        probe = (await _detached(embedder.embed, [_PROBE])).tobytes()
+        embedder = self._embedder = self._embedder or await self._load()
+        probe = (await self._on_thread(embedder.embed, [_PROBE])).tobytes()
         model = self._model = _Model(await self._node.store.write(_register, self._name, probe), probe, embedder)
         self._problem, self._probed_at = None, time.monotonic()
         self._tried.set()
         return model
+
+    async def _load(self) -> Embedder:
+        embedders = await asyncio.to_thread(import_module, "map_handlers.memory.embedders")
+        if self._settings.kind == "onnx":
+            await _detached(embedders.fetch, self._settings)
+        embedder: Embedder = await asyncio.to_thread(embedders.load, self._settings)
+        return embedder
+
+    async def _on_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        """A process must not exit in the middle of a model's native code, but need not wait for an endpoint."""
+        if self._settings.kind == "onnx":
+            return await asyncio.to_thread(work, *arguments)
+        return await _detached(work, *arguments)
 
     def _fail(self, error: Exception) -> None:
         problem = str(error).partition("\n")[0][:300]
@@ -181,12 +197,6 @@ class Vectors:
             logger.warning("the embedder is unavailable, so memory is searched by text alone: %s", problem)
         self._model, self._problem = None, problem
         self._tried.set()
-
-
-def _load(settings: EmbedderSettings) -> Embedder:
-    from map_handlers.memory import embedders
-
-    return embedders.load(settings)
 
 
 async def _detached(work: Callable[..., T], *arguments: object) -> T:
@@ -213,19 +223,15 @@ def _embed(model: _Model, texts: Sequence[str]) -> list[bytes]:
 
 def _embed_all(model: _Model, texts: list[str]) -> list[bytes]:
     """A text that the endpoint refuses must not hold up the rest. It gets a vector that is like no other."""
-    try:
-        return _embed(model, texts)
-    except EndpointError as error:
-        if not _refuses_input(error):
-            raise
-    if half := len(texts) // 2:
-        return _embed_all(model, texts[:half]) + _embed_all(model, texts[half:])
-    _embed(model, [_PROBE])  # Raises if it refuses everything.
-    return [bytes(len(model.probe))]
-
-
-def _refuses_input(error: Exception) -> bool:
-    return isinstance(error, EndpointError) and error.status in _REFUSED_INPUT
+    half = len(texts) // 2
+    for _ in range(1 if half else _TRIES_OF_ONE_TEXT):
+        try:
+            return _embed(model, texts)
+        except EndpointError as error:
+            if error.status not in (*_REFUSED_INPUT, 500):  # Simple servers answer 500 to a text that is too long.
+                raise
+        _embed(model, [_PROBE])  # Raises if it refuses everything.
+    return _embed_all(model, texts[:half]) + _embed_all(model, texts[half:]) if half else [bytes(len(model.probe))]
 
 
 def _register(tx: Transaction, name: str, probe: bytes) -> int:

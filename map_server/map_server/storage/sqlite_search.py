@@ -41,7 +41,7 @@ _SHORTLIST = f"""(
     SELECT key FROM search_signs WHERE space IN {_EACH} AND model = ?
     ORDER BY vec_distance_hamming(vec_bit(signs), vec_bit(?)) LIMIT ?
 )"""
-_SHORTLIST_FACTOR = 8
+_SHORTLIST_FACTOR = 5
 _PAGES_PER_MERGE = 32
 _SMALL_INDEX_PAGES = 128
 
