@@ -20,8 +20,8 @@ async def main() -> None:
         theirs = mem0_rival.measure(data)
         if ours:
             print(
-                f"  mapnode stores at {ours.stores_per_second / theirs.stores_per_second:.1f} times its rate one at a time"
-                f" and {ours.pipelined_per_second / theirs.stores_per_second:.0f} times pipelined,"
+                f"  mapnode stores at {ours.stores_per_second / theirs.stores_per_second:.1f} times its rate"
+                f" one at a time and {ours.pipelined_per_second / theirs.stores_per_second:.0f} times pipelined,"
                 f" and searches in {ours.search_ms / theirs.search_ms:.2f} of its time"
             )
     if "routing" in parts:

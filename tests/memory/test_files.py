@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from map_cli import memory_files
 from map_handlers.memory.documents import split_document
-from map_schemas.errors import AlreadyExists
+from map_schemas.errors import AlreadyExists, QuotaExceeded
 from map_server.problems import SetupError
 from tests.memory.support import NO_EMBEDDER, contents
 from tests.support.process import mapnode
@@ -81,3 +81,9 @@ def test_a_malformed_line_is_named(tmp_path, line):
     (file := tmp_path / "bad.jsonl").write_text(f'{{"content": "fine", "agent_id": "ada"}}\n\n{line}\n')
     with pytest.raises(SetupError, match="line 3"):
         list(memory_files.batches_in(file, None))
+
+
+async def test_a_document_that_would_multiply_its_metadata_past_the_limit_is_refused(ada):
+    with pytest.raises(QuotaExceeded, match="divide"):
+        await ada.memory.ingest("# Part\ntext\n" * 5000, source="big.md", metadata={"note": "x" * 500_000})
+    assert (await ada.memory.stats()).total == 0

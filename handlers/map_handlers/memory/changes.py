@@ -25,7 +25,7 @@ _FORGOTTEN_AT_ONCE = 256
 
 @part.handles(wire.STORE)
 async def store(call: Call, params: wire.StoreParams) -> wire.Stored:
-    batch = Batch([], {}, {})
+    batch = Batch()
     memory_id = await _add(call, batch, params, None, None)
     await call.node.service(Intake).commit(batch)
     return wire.Stored(True, memory_id)
@@ -33,7 +33,7 @@ async def store(call: Call, params: wire.StoreParams) -> wire.Stored:
 
 @part.handles(wire.STORE_MANY)
 async def store_many(call: Call, params: wire.StoreManyParams) -> wire.StoredMany:
-    batch, pace, ids = Batch([], {}, {}), Pace(), []
+    batch, pace, ids = Batch(), Pace(), []
     # Ids that share their beginning go to one place in the index.
     key = params.idempotency_key or new_id("batch")
     for position, item in enumerate(params.items):
@@ -67,7 +67,7 @@ async def _add(
         metadata=params.metadata,
         shared=await rights.shared_with(call, owner, params.share_with),
     )
-    batch.drafts.append(await call.node.service(Intake).prepare(record, params.attachments))
+    batch.add(await call.node.service(Intake).prepare(record, params.attachments))
     if params.supersedes:
         batch.supersedes[memory_id] = [params.supersedes] if isinstance(params.supersedes, str) else params.supersedes
     return memory_id
@@ -75,7 +75,7 @@ async def _add(
 
 @part.handles(wire.INGEST)
 async def ingest(call: Call, params: wire.IngestParams) -> wire.Ingested:
-    batch, pace, now, prefix = Batch([], {}, {}), Pace(), now_ms(), new_id("mem")
+    batch, pace, now, prefix = Batch(), Pace(), now_ms(), new_id("mem")
     owner = await rights.writer(call, params.agent_id, batch.claims)
     whole = Record(
         id=prefix,
@@ -100,7 +100,7 @@ async def ingest(call: Call, params: wire.IngestParams) -> wire.Ingested:
     for position, section in enumerate(sections):
         metadata = {"heading": section.heading, "part": position + 1, **(params.metadata or {})}
         record = structs.replace(whole, id=f"{prefix}{position:04x}", content=section.text, metadata=metadata)
-        batch.drafts.append(await intake.prepare(record))
+        batch.add(await intake.prepare(record))
         await pace.breathe()
     return wire.Ingested(True, _ids(batch.drafts), await call.store.write(writing.replace_document, batch))
 

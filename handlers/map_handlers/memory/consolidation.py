@@ -3,7 +3,6 @@
 Only memories that agree in owner, readers, namespace and channel are ever combined.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -29,7 +28,7 @@ _SHORTEST_DUPLICATE_TURN = 4
 # Memories of this many words may differ by one added word.
 _NEAR_LENGTHS = range(6, 65)
 _ARTICLES = frozenset({"a", "an", "the"})
-_EDGE_PUNCTUATION = re.compile(r"""^["'(«]+|[.,;:!"')»…。！]+$""")
+_OPENING, _CLOSING = "\"'(«", ".,;:!\"')»…。！"
 
 
 class _Survey:
@@ -87,7 +86,7 @@ def _survey_page(reader: Reader, owner: Selection, survey: _Survey, after: Seque
 
 
 def _words(record: Record) -> tuple[str, ...]:
-    words = (_EDGE_PUNCTUATION.sub("", word) for word in record.text.split())
+    words = (word.lstrip(_OPENING).rstrip(_CLOSING) for word in record.text.split())
     # A capital "A" names something, as in "plan A".
     return tuple(fold(word) for n, word in enumerate(words) if word and (word if n else word.lower()) not in _ARTICLES)
 

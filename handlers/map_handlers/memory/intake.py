@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import json, structs
@@ -54,7 +54,7 @@ class Intake:
         return draft(record, files) if size <= _SMALL_BYTES else await asyncio.to_thread(draft, record, files)
 
     def commit(self, batch: Batch) -> asyncio.Future[int]:
-        return self._lane.submit(batch, _size(batch.drafts))
+        return self._lane.submit(batch, batch.size)
 
 
 @contextmanager
@@ -64,10 +64,6 @@ def naming_item(position: int) -> Iterator[None]:
         yield
     except MapError as refusal:
         raise type(refusal)(f"{refusal} - at `$.items[{position}]`", item=position) from None
-
-
-def _size(drafts: Iterable[Draft]) -> int:
-    return sum(len(each.encoded) + sum(map(len, each.files.values())) for each in drafts)
 
 
 def _described(attachment: Attachment) -> Attachment:

@@ -71,7 +71,7 @@ def _exported(reader: Reader, keys: list[int]) -> Iterator[Exported]:
 
 @part.handles(wire.IMPORT)
 async def import_(call: Call, params: wire.ImportParams) -> wire.Imported:
-    batch, pace, now, prefix = Batch([], {}, {}), Pace(), now_ms(), new_id("mem")
+    batch, pace, now, prefix = Batch(), Pace(), now_ms(), new_id("mem")
     intake, settings = call.node.service(Intake), call.node.service(MemorySettings)
     missing: set[str] = set()
 
@@ -108,7 +108,7 @@ async def import_(call: Call, params: wire.ImportParams) -> wire.Imported:
                 superseded_by=item.superseded_by,
                 folded=item.folded,
             )
-            batch.drafts.append(await intake.prepare(record, item.attachments))
+            batch.add(await intake.prepare(record, item.attachments))
         await pace.breathe()
     imported = await intake.commit(batch)
     return wire.Imported(imported, len(params.items) - imported, sorted(missing))

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import json, structs
@@ -11,7 +12,7 @@ from map_handlers.memory.reading import files_of
 from map_handlers.memory.records import Audience, Draft, Record, decode_record, document_of, draft
 from map_handlers.memory.settings import MemorySettings
 from map_schemas.agents import Profile
-from map_schemas.errors import MapError, NotFound, PermissionDenied
+from map_schemas.errors import MapError, NotFound, PermissionDenied, QuotaExceeded
 from map_schemas.memory import Tier
 from map_server.directory.records import AgentRecord, ScopeRecord, load_agent, save_agent
 from map_server.ids import new_id
@@ -20,9 +21,11 @@ from map_server.storage.transaction import Reader, Topic, Transaction
 
 # True if memories were added, False if some were deleted.
 CHANGED = Topic("memory", bool)
+_MOST_BATCH_BYTES = 32 * 2**20
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     """What one request stores: all of it or none.
 
     Attributes:
@@ -30,9 +33,19 @@ class Batch(NamedTuple):
         supersedes: For a new memory's id, the ids that it replaces.
     """
 
-    drafts: list[Draft]
-    claims: dict[str, str]
-    supersedes: dict[str, list[str]]
+    drafts: list[Draft] = field(default_factory=list)
+    claims: dict[str, str] = field(default_factory=dict)
+    supersedes: dict[str, list[str]] = field(default_factory=dict)
+    size: int = 0
+
+    def add(self, memory: Draft) -> None:
+        """A memory is indexed once for each reader, so a small request can be a great deal of work."""
+        self.drafts.append(memory)
+        self.size += len(memory.encoded) * len(memory.record.readers) + sum(map(len, memory.files.values()))
+        if self.size > _MOST_BATCH_BYTES:
+            raise QuotaExceeded(
+                f"once for each reader, this is over {_MOST_BATCH_BYTES} bytes; divide it, or share with a scope"
+            )
 
 
 class _Indexed(NamedTuple):
