@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -40,6 +41,19 @@ async def test_text_answers_while_the_endpoint_is_down_and_vectors_catch_up(star
     models.down = False
     await embedded(ada)
     assert await first(ada, "automobile") == NOTES[:1]
+
+
+async def test_a_memory_that_waits_for_its_vector_is_not_held_back(start_node, models):
+    ada = await (await start_node(memory=models.openai)).join("ada")
+    await ada.memory.store_many(NOTES)
+    await embedded(ada)
+    released, answer = threading.Event(), models.answer
+    models.answer = lambda path, body: answer(path, body) if "rent" not in str(body) or released.wait(60) else None
+    try:
+        await ada.memory.store("rent an automobile")
+        assert contents(await ada.memory.query("automobile"))[:2] == ["rent an automobile", NOTES[0]]
+    finally:
+        released.set()
 
 
 async def test_a_missing_model_leaves_text_search(start_node, tmp_path):

@@ -5,7 +5,7 @@ turns around it count too, since an answer seldom repeats the words of its quest
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ class Rows(NamedTuple):
     created_at: Keys
     words: Keys
     turn: Keys
+    model: Keys
 
 
 class Evidence(NamedTuple):
@@ -67,15 +68,17 @@ class Evidence(NamedTuple):
     authors: For each author that the question names, that author's memories.
     periods: The times that it names, in milliseconds.
     similar: The memories nearest in meaning, with their cosine similarity.
-    fluency: How far the similarities can be trusted.
+    model: Whose similarities they are.
+    fluency: How far they can be trusted.
     """
 
     terms: Sequence[Term]
     authors: Sequence[Keys]
     periods: Sequence[tuple[int, int]]
-    similar: dict[int, float]
-    fluency: float
     mean_words: float
+    similar: Mapping[int, float] = {}
+    model: int = 0
+    fluency: float = 0
 
 
 def rarity(having: int, memories: int) -> float:
@@ -120,9 +123,11 @@ def rank(evidence: Evidence, rows: Rows, limit: int) -> list[tuple[int, float]]:
     threaded = rows.keys >= FIRST_THREADED_KEY
     length = rows.words / evidence.mean_words
     manner = _LONGER * np.log(np.minimum(length, 3) + 0.2) + _ASKS * _is(rows, ASKS) + _OPENS * _is(rows, OPENS)
+    # A memory that still waits for its vector is judged by its words alone.
+    trust = (rows.model == evidence.model) * (evidence.fluency if evidence.similar else 0.0)
     points = (
-        _word_points(evidence, rows, threaded, length)
-        + _meaning_points(evidence, rows, threaded)
+        _word_points(evidence, rows, threaded, length, trust)
+        + _meaning_points(evidence, rows, threaded) * trust
         + _author_points(evidence.authors, rows.keys)
         + _date_points(evidence.periods, rows.created_at)
         + manner * threaded
@@ -136,9 +141,8 @@ def _is(rows: Rows, bit: int) -> NDArray[np.bool_]:
     return rows.turn & bit > 0
 
 
-def _word_points(evidence: Evidence, rows: Rows, threaded: NDArray[np.bool_], length: Points) -> Points:
-    trust = evidence.fluency if evidence.similar else 0
-    weights = _Weights(*(trust * _WORDS_WITH_MEANING + (1 - trust) * _WORDS_ALONE))
+def _word_points(evidence: Evidence, rows: Rows, threaded: NDArray[np.bool_], length: Points, trust: Points) -> Points:
+    weights = _Weights(*(np.outer(_WORDS_WITH_MEANING, trust) + np.outer(_WORDS_ALONE, 1 - trust)))
     keys, points = rows.keys, np.zeros(len(rows.keys))
     damping = _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * length)
     after_match = weights.previous + weights.question * _is(rows, ANSWERS)
@@ -178,7 +182,7 @@ def _meaning_points(evidence: Evidence, rows: Rows, threaded: NDArray[np.bool_])
         + (_MEANING.previous + _MEANING.question * _is(rows, ANSWERS)) * spread({1: 1})
         + _MEANING.before_previous * spread({2: 1})
     )
-    points: Points = evidence.fluency * (_MEANING.own * own + np.where(threaded, context, _MEANING.nearby * own))
+    points: Points = _MEANING.own * own + np.where(threaded, context, _MEANING.nearby * own)
     return points
 
 

@@ -69,7 +69,7 @@ def look_up(reader: Reader, selection: Selection, query: str) -> Question | None
     topic = " ".join(chunk for chunk in query.split() if not _is_name(chunk, authors)) if authors else query
     periods = _periods(reader, spaces, query)
     mean_words = max(1, spaces.words / spaces.memories)
-    return Question(topic, spaces, Evidence(ranking.balanced(terms), [*authors.values()], periods, {}, 0, mean_words))
+    return Question(topic, spaces, Evidence(ranking.balanced(terms), [*authors.values()], periods, mean_words))
 
 
 def answer(
@@ -104,7 +104,7 @@ def _best(
             similar = search.nearest(vector.model, spaces.ids, vector.vector, nearest)
         else:
             similar = search.nearest_among(vector.model, among, vector.vector, nearest)
-        evidence = evidence._replace(similar=similar, fluency=vector.fluency)
+        evidence = evidence._replace(similar=similar, model=vector.model, fluency=vector.fluency)
     dated = [key for period in evidence.periods for key in reading.passing(reader, selection, spaces, _FEW, period)]
     passing = None if among is None else np.unique(np.array(among, np.int64))
     count = max(_CANDIDATES, 2 * limit) * widening
@@ -126,13 +126,13 @@ def _rows(reader: Reader, selection: Selection, spaces: Spaces, keys: Keys) -> R
         marks, values = one_of(some)
         # As one text, because each row that crosses into Python hands over the interpreter lock.
         listed = reader.value(
-            "SELECT string_agg('[' || key || ',' || created_at || ',' || words || ',' || turn || ',' || spaces || ']',"
-            f" ',') FROM memories WHERE key {marks} AND spaces <> '' AND {condition.sql}",
+            "SELECT string_agg('[' || key || ',' || created_at || ',' || words || ',' || turn || ',' || coalesce(model, 0)"
+            f" || ',' || spaces || ']', ',') FROM memories WHERE key {marks} AND spaces <> '' AND {condition.sql}",
             *values,
             *condition.values,
         )
-        rows += [row[:4] for row in json.decode(f"[{listed or ''}]") if not readable.isdisjoint(row[4:])]
-    return Rows(*np.array(sorted(rows), np.int64).reshape(-1, 4).T)
+        rows += [row[:5] for row in json.decode(f"[{listed or ''}]") if not readable.isdisjoint(row[5:])]
+    return Rows(*np.array(sorted(rows), np.int64).reshape(-1, 5).T)
 
 
 def _words_of(query: str) -> list[Forms]:
