@@ -126,8 +126,9 @@ def _rows(reader: Reader, selection: Selection, spaces: Spaces, keys: Keys) -> R
         marks, values = one_of(some)
         # As one text, because each row that crosses into Python hands over the interpreter lock.
         listed = reader.value(
-            "SELECT string_agg('[' || key || ',' || created_at || ',' || words || ',' || turn || ',' || coalesce(model, 0)"
-            f" || ',' || spaces || ']', ',') FROM memories WHERE key {marks} AND spaces <> '' AND {condition.sql}",
+            "SELECT string_agg('[' || key || ',' || created_at || ',' || words || ',' || turn"
+            " || ',' || coalesce(model, 0) || ',' || spaces || ']', ',')"
+            f" FROM memories WHERE key {marks} AND spaces <> '' AND {condition.sql}",
             *values,
             *condition.values,
         )

@@ -68,6 +68,7 @@ class Vectors:
         self._name = digest(*parts)
         self._embedder: Embedder | None = None
         self._model: _Model | None = None
+        self._last_model_id: int | None = None
         self._problem: str | None = None
         self._wanted_at: float | None = None
         self._probed_at = 0.0
@@ -95,9 +96,9 @@ class Vectors:
         return EmbedderState("off" if kind == "none" else "loading" if self._wanted_at else "idle", name, None, None)
 
     async def current_models(self) -> list[int]:
-        """The model in use; until that is known, those that it may turn out to be."""
-        if self._model is not None:
-            return [self._model.id]
+        """The model that last answered; until one has, those that it may turn out to be."""
+        if self._last_model_id is not None:
+            return [self._last_model_id]
         return await self._node.store.read(
             lambda r: r.column("SELECT id FROM memory_models WHERE name = ?", self._name)
         )
@@ -172,7 +173,7 @@ class Vectors:
         embedder = self._embedder = self._embedder or await self._load()
         probe = (await self._on_thread(embedder.embed, [_PROBE])).tobytes()
         model = self._model = _Model(await self._node.store.write(_register, self._name, probe), probe, embedder)
-        self._problem, self._probed_at = None, time.monotonic()
+        self._problem, self._probed_at, self._last_model_id = None, time.monotonic(), model.id
         self._tried.set()
         return model
 
