@@ -1,0 +1,54 @@
+"""Tickets. A link ends up in the browser's history, so what it holds must be worthless once it has been opened.
+
+A ticket is stored as a short-lived token with no capability that any method needs. So it works on every node of a
+system, and is revoked with the token that asked for it.
+"""
+
+from map_schemas import console as wire
+from map_schemas.admin import CreatedToken, TokenInfo
+from map_schemas.base import Empty
+from map_schemas.errors import AuthError, AuthFailed, PermissionDenied
+from map_server import tokens
+from map_server.extension import Call, Extension
+from map_server.storage.transaction import Transaction
+
+part = Extension("console-tickets")
+
+_TICKET_MS = 2 * 60_000
+_SIGNED_IN_MS = 12 * 3_600_000
+_IS_A_TICKET = ["console-ticket"]
+_SPENT = "this sign-in link has been used or has expired; run `mapnode console` for a new one"
+
+
+@part.handles(wire.ISSUE_TICKET, exclusive=True)
+async def issue(call: Call, params: Empty) -> wire.Ticket:
+    token = call.connection.login.token
+    if token is None or token.issuer is not None:
+        raise PermissionDenied("a delegated token cannot sign the console in; use one from `mapnode token create`")
+    made = await call.store.write(tokens.mint, _no_wider_than(token.info, _TICKET_MS), token.info.id, _IS_A_TICKET)
+    return wire.Ticket(made.token, made.info.expires_at or 0)
+
+
+@part.handles(wire.REDEEM_TICKET, exclusive=True)
+async def redeem(call: Call, params: wire.RedeemParams) -> CreatedToken:
+    try:
+        ticket = call.node.tokens.verify(params.ticket)
+    except AuthError:
+        raise AuthFailed(_SPENT) from None
+    if ticket.capabilities != _IS_A_TICKET:
+        raise AuthFailed(_SPENT)
+    return await call.store.write(_exchange, ticket)
+
+
+def _exchange(tx: Transaction, ticket: tokens.Token) -> CreatedToken:
+    in_force = {token.info.id: token.info for token in tokens.read_tokens(tx)}
+    if ticket.info.id not in in_force or ticket.issuer not in in_force:
+        raise AuthFailed(_SPENT)
+    tokens.revoke(tx, ticket.info.id)
+    return tokens.mint(tx, _no_wider_than(in_force[ticket.issuer], _SIGNED_IN_MS), ticket.issuer)
+
+
+def _no_wider_than(issuer: TokenInfo, ttl_ms: int) -> TokenInfo:
+    info = tokens.new_info(issuer.name, issuer.role, ttl_ms=ttl_ms, rate=issuer.rate)
+    info.expires_at = min(filter(None, (info.expires_at, issuer.expires_at)))
+    return info
