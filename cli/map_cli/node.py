@@ -55,6 +55,7 @@ def serve(
         list[str] | None, Option("--allow-origin", help="Let web pages of this origin connect.")
     ] = None,
     log_level: Annotated[str | None, Option(help="debug, info, warning or error.")] = None,
+    log_format: Annotated[str | None, Option(help="text, or json for one object a line.")] = None,
     config: Annotated[
         Path | None, Option(envvar="MAPNODE_CONFIG", metavar="FILE", help="Settings; DIR/mapnode.toml.")
     ] = None,
@@ -62,24 +63,28 @@ def serve(
     """Run a node."""
     given = {name: value for name, value in locals().items() if value is not None and value is not False}
     flags = {name: value for name, value in given.items() if name not in ("data", "config")}
-    import logging
-
+    from map_cli import logs
     from map_server.run import run
 
     settings, extensions = read_settings(_folder(data), config, flags)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("mapnode").setLevel(settings.log_level.upper())
+    logs.configure(settings.log_level, settings.log_format)
     run(_folder(data), settings, extensions, lambda node: _greet(node, data))
 
 
 def _greet(node: "Node", data: Path | None) -> None:
+    listening = f"mapnode is listening on {node.listener.url}"
+    if node.settings.log_format == "json":  # A container's two streams usually go to one collector.
+        from map_cli.logs import json_line
+
+        print(json_line(listening, url=node.listener.url, data=node.folder, system_id=node.system_id), flush=True)
+        return
     program = Path(sys.argv[0]).absolute()
     if program.name != "mapnode" or shutil.which("mapnode") == str(program):
         program = Path("mapnode")
     elif program.is_relative_to(Path.cwd()):
         program = program.relative_to(Path.cwd())
-    command = shlex.join([str(program), "status", *(["--data", str(data)] if data else [])])
-    print(f"mapnode is listening on {node.listener.url}\nData: {node.folder}\nTry:  {command}", flush=True)
+    command = shlex.join([str(program), "console", *(["--data", str(data)] if data else [])])
+    print(f"{listening}\nData: {node.folder}\nTry:  {command}", flush=True)
 
 
 @app.command()

@@ -1,0 +1,56 @@
+"""`/metrics`, in Prometheus's text format."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from importlib import import_module
+
+from websockets.http11 import Request, Response
+
+from map_handlers.metrics.meters import Meters
+from map_schemas.errors import AuthError
+from map_schemas.local import is_loopback
+from map_server.extension import Extension
+from map_server.node import Node
+from map_server.transport.http import header, presented_token, response, text_response, unauthorized
+
+extension = Extension("metrics")
+
+
+@extension.lifespan
+async def measure(node: Node) -> AsyncIterator[None]:
+    node.provide(Meters(node))
+    yield
+
+
+@extension.serves("/metrics")
+async def metrics(node: Node, request: Request) -> Response:
+    if refusal := _refusal(node, request):
+        return refusal
+    # The first scrape pays for importing prometheus_client, off the event loop; the start of the node does not.
+    exposition = await asyncio.to_thread(import_module, "map_handlers.metrics.exposition")
+    return response(200, await exposition.render(node), exposition.CONTENT_TYPE, Cache_Control="no-store")
+
+
+def _refusal(node: Node, request: Request) -> Response | None:
+    if _is_local(node, request):
+        return None
+    if (secret := presented_token(request)) is None:
+        return unauthorized("The metrics need an observer or admin token, as `Authorization: Bearer TOKEN`.")
+    try:
+        token = node.tokens.verify(secret)
+    except AuthError as refusal:
+        return unauthorized(refusal)
+    if token.info.role not in ("observer", "admin") or token.capabilities is not None:
+        return text_response(403, "The metrics need an observer or admin token.")
+    return None
+
+
+def _is_local(node: Node, request: Request) -> bool:
+    """A proxy or a tunnel makes any client look local, and so does a web page whose own name points at loopback."""
+    settings = node.settings
+    if not is_loopback(settings.host) or settings.behind_proxy or settings.public_url:
+        return False
+    if header(request, "Forwarded") or header(request, "X-Forwarded-For"):
+        return False
+    host = header(request, "Host") or ""
+    return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])

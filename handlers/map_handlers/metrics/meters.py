@@ -1,0 +1,66 @@
+"""What is measured between scrapes. Plain numbers, updated for each commit rather than for each message."""
+
+import asyncio
+from bisect import bisect_left
+from collections import defaultdict
+from time import perf_counter, time
+
+from map_server.delivery.dead_letters import FAILED_EVENT
+from map_server.log.entries import Chunk, EventEntry, MessageEntry
+from map_server.node import Node
+
+BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_LAG_PROBE_SECONDS = 0.25
+
+
+class Histogram:
+    """`counts` has one more place than `BOUNDS`, for what is above them all."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS) + 1)
+        self.sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.sum += seconds
+
+
+class Meters:
+    def __init__(self, node: Node) -> None:
+        self.messages = 0
+        self.message_bytes = 0
+        self.deliveries = 0
+        self.failures = 0
+        self.events = 0
+        self.commits = Histogram()
+        self.log_delay = Histogram()
+        self.loop_lag = Histogram()
+        self.waits: defaultdict[str, Histogram] = defaultdict(Histogram)
+        node.store.follow(self._count)
+        node.store.commit_listeners.append(self.commits.observe)
+        node.routes.wait_listeners.append(lambda method, seconds: self.waits[method].observe(seconds))
+        node.spawn(self._probe_loop())
+
+    def _count(self, chunk: Chunk) -> None:
+        messages = size = deliveries = oldest = 0
+        for entry in chunk.entries:
+            if type(entry) is MessageEntry:
+                deliveries += len(entry.delivered)
+                if not entry.again:
+                    messages += 1
+                    size += len(entry.body)
+                    oldest = oldest or entry.timestamp
+            elif type(entry) is EventEntry:
+                self.events += 1
+                self.failures += entry.type == FAILED_EVENT
+        self.deliveries += deliveries
+        if messages:
+            self.messages += messages
+            self.message_bytes += size
+            self.log_delay.observe(max(0, time() - oldest / 1000))
+
+    async def _probe_loop(self) -> None:
+        while True:
+            due = perf_counter() + _LAG_PROBE_SECONDS
+            await asyncio.sleep(_LAG_PROBE_SECONDS)
+            self.loop_lag.observe(max(0, perf_counter() - due))
