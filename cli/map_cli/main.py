@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from map_cli import agents, councils, dead_letters, memory, messages, node, peers, tokens
+from map_cli import agents, bridge, console, councils, dead_letters, memory, messages, node, peers, tokens
 from map_cli.common import group
 from map_schemas import __version__
 
 app = group("The server that teams of AI agents meet on. Start with `mapnode serve`.")
 app.add_typer(node.app)
+app.add_typer(console.app)
+app.add_typer(bridge.app)
 app.add_typer(messages.app)
 app.add_typer(agents.app, name="agents")
 app.add_typer(tokens.app, name="token")

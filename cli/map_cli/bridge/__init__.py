@@ -1,0 +1,37 @@
+"""`mapnode mcp`: a stdio MCP server that makes its host an agent on the node."""
+
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from map_cli.common import Data, group
+
+app = group("")
+
+
+@app.command()
+def mcp(
+    name: Annotated[str, Option(help="The agent's id. Its inbox and memory are kept under it.")],
+    role: Annotated[str | None, Option(help="Its role, by which others can find and address it.")] = None,
+    description: Annotated[str | None, Option(help="What it is good at, for other agents to read.")] = None,
+    scopes: Annotated[list[str] | None, Option("--scope", help="A scope to join.")] = None,
+    data: Data = None,
+    url: Annotated[str | None, Option(help="A node elsewhere; or set MAP_URL.")] = None,
+    token: Annotated[str | None, Option(help="Its token; or set MAP_TOKEN.")] = None,
+    ca: Annotated[Path | None, Option(help="Certificates to trust; or set MAP_CA.")] = None,
+) -> None:
+    """Make an MCP host, such as Claude Code or Cursor, an agent."""
+    options: dict[str, Any] = {key: value for key, value in locals().items() if value is not None}
+    if find_spec("mcp") is None:
+        from map_server.problems import SetupError
+
+        raise SetupError("the bridge needs the `mcp` extra; in your clone of mapnode, run: pip install '.[mcp]'")
+    import asyncio
+
+    from map_cli.bridge.server import serve
+
+    with suppress(KeyboardInterrupt):
+        asyncio.run(serve(options))
