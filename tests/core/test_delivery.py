@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 
 import pytest
 
@@ -314,6 +315,7 @@ async def test_a_message_whose_recipient_is_removed_in_the_same_commit_is_a_dead
         ("map/agents/unregister", {"agentId": "leaver"}),
     ]
     batch = [{"jsonrpc": "2.0", "id": n, "method": name, "params": params} for n, (name, params) in enumerate(requests)]
+    node.node.store.write(lambda tx: time.sleep(0.3))  # Both queue up behind it.
     assert [reply.get("error") for reply in await sender.exchange(batch)] == [None, None]
     [letter] = (await (await node.admin()).call("x-admin/dead-letters/list"))["deadLetters"]
     assert (letter["reason"], letter["message"]["payload"]) == ("recipient_removed", "too late")
