@@ -9,21 +9,21 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from map_sdk import Agent, connect
-from map_sdk.councils import Council
+from map_sdk.councils import CouncilError
 from tests.support.process import NodeProcess
 
 CORE_ROLES = 8
-BIDDING_SECONDS = 1.0
 _PATIENCE_SECONDS = 60
 
 # For each agent, the roles whose required skill it has.
 Roster = list[list[str]]
 ROLES = [f"role{n}" for n in range(CORE_ROLES)]
+_DECLARED = [{"role_name": role, "required_skills": [role]} for role in ROLES]
 
 
 async def formation(folder: Path, count: int, rounds: int) -> list[float]:
@@ -66,22 +66,34 @@ def can_be_filled(roster: Roster) -> bool:
     return all(sum(bool(mask & wanted) for mask in masks) >= wanted.bit_count() for wanted in range(1 << len(ROLES)))
 
 
-async def fill(agents: Sequence[Agent], roster: Roster, options: Mapping[str, float]) -> Council:
-    """Agents come in the roster's order. Each claims its roles until it has one; or, when bidding, bids for all."""
-    roles = [{"role_name": role, "required_skills": [role]} for role in ROLES]
-    councils = agents[0].councils
-    council = await councils.create("Roster", core_roles=roles, **options)  # type: ignore[arg-type]
-    still_open = set(ROLES)
+async def first_come(agents: Sequence[Agent], roster: Roster) -> bool:
+    """Agents come in the roster's order, and each claims the first of its roles that is open."""
+    councils, still_open = agents[0].councils, set(ROLES)
+    council_id = (await councils.create("Roster", core_roles=_DECLARED)).council_id
     for agent, skills in zip(agents, roster, strict=False):
-        for role in [role for role in skills if role in still_open]:
-            if (await agent.councils.claim(council.council_id, role, capabilities=skills)).status == "accepted":
-                assert not options, "the bidding ended before all had bid"
-                still_open.remove(role)
-                break
-    while (council := await councils.get(council.council_id)).bidding_until:
+        if role := next((role for role in skills if role in still_open), None):
+            await agent.councils.claim(council_id, role, capabilities=skills)
+            still_open.remove(role)
+    return (await councils.close(council_id)).activated_at is not None
+
+
+async def bidding(agents: Sequence[Agent], roster: Roster, seconds: float = 1) -> bool:
+    """Each agent bids for all of its roles. If a busy machine makes a bid late, it starts again with more time."""
+    councils = agents[0].councils
+    council_id = (await councils.create("Roster", core_roles=_DECLARED, bidding_seconds=seconds)).council_id
+
+    async def bids_in_time(agent: Agent, role: str, skills: list[str]) -> bool:
+        try:
+            return (await agent.councils.claim(council_id, role, capabilities=skills)).status == "pending"
+        except CouncilError:
+            return False
+
+    members = zip(agents, roster, strict=False)
+    in_time = await asyncio.gather(*(bids_in_time(agent, role, skills) for agent, skills in members for role in skills))
+    while (await councils.get(council_id)).bidding_until:
         await asyncio.sleep(0.1)
-    await councils.close(council.council_id)
-    return council
+    filled = (await councils.close(council_id)).activated_at is not None
+    return filled if all(in_time) else await bidding(agents, roster, 2 * seconds)
 
 
 async def compare(folder: Path, count: int) -> None:
@@ -93,11 +105,10 @@ async def compare(folder: Path, count: int) -> None:
         agents = [await stack.enter_async_context(connect(data=folder, name=f"member-{n}")) for n in range(12)]
         for agent in agents:
             agent.on_message(_ignore)
-        for name, options in (("first-come", {}), ("bidding", {"bidding_seconds": BIDDING_SECONDS})):
+        for name, fill in (("first-come", first_come), ("bidding", bidding)):
             filled = 0
-            for start in range(0, count, 10):
-                councils = await asyncio.gather(*(fill(agents, each, options) for each in rosters[start : start + 10]))
-                filled += sum(council.status == "active" for council in councils)
+            for start in range(0, count, 20):
+                filled += sum(await asyncio.gather(*(fill(agents, roster) for roster in rosters[start : start + 20])))
             print(f"  {name:<10}  filled {filled} ({filled / max(possible, 1):.0%} of those)")
 
 
