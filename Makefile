@@ -45,6 +45,10 @@ bench-memory: .venv/.runtime
 
 bench: .venv/.runtime benchmarks/loadgen/node_modules/.installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+ifndef ARGS
+	$(MAKE) .venv/.dev
+	for part in sdk scale federation councils cluster; do $(BIN)/python -m benchmarks.$$part || exit; done
+endif
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos.delivery

@@ -1,16 +1,18 @@
 """The `mapnode` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
-from map_cli import agents, bridge, console, councils, dead_letters, memory, messages, node, peers, tokens
+from map_cli import agents, bridge, console, councils, dead_letters, memory, messages, migrate, node, peers, tokens
 from map_cli.common import group
 from map_schemas import __version__
 
 app = group("The server that teams of AI agents meet on. Start with `mapnode serve`.")
 app.add_typer(node.app)
+app.add_typer(migrate.app)
 app.add_typer(console.app)
 app.add_typer(bridge.app)
 app.add_typer(messages.app)
@@ -32,6 +34,8 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Agents write in scripts that a terminal may not know.
     try:
         app()
     except Exception as error:

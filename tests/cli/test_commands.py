@@ -19,9 +19,10 @@ async def test_looking_at_a_node(node):
     await boss.spawn("left", visibility="system")
     await boss.spawn("\x1b[31mright", agent_id="right")
     await boss.send("right", "\x9b2J\x1b]0;hi")
-    status, tree, tail, called = await asyncio.gather(
+    status, tree, ascii_tree, tail, called = await asyncio.gather(
         run(node, "status", "--json"),
         run(node, "agents"),
+        run(node, "agents", env={"PYTHONIOENCODING": "ascii"}),
         run(node, "tail", "--since", "5m", "--type", "message.*", "-n", "2"),
         run(node, "call", "map/scopes/members", '{"scopeId": "team"}'),
     )
@@ -33,6 +34,7 @@ async def test_looking_at_a_node(node):
     ]
     assert 'boss → right  "\\u009b2J\\u001b]0;hi"' in tail.stdout
     assert "\x1b" not in tree.stdout + tail.stdout
+    assert "left" in ascii_tree.stdout
     assert json.loads(called.stdout) == {"members": ["boss"]}
 
 
