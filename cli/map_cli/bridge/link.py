@@ -34,7 +34,7 @@ class Link:
         async with self._connecting:
             ended = self._agent._inbox.ended if self._agent else None
             if isinstance(ended, Terminated):
-                raise Terminated(f"{ended.message}; restart the bridge to join again")
+                raise Terminated(ended.message)
             if self._agent is None or ended is not None:
                 await self.close()
                 self._agent = await connect(**self._options, steering=(), reconnect_for=None, timeout=20)

@@ -17,7 +17,7 @@ from map_cli import output
 from map_cli.bridge.link import Link
 from map_cli.bridge.tools import READ_ONLY, TOOLS, Tools
 from map_schemas import __version__
-from map_sdk import MapError
+from map_sdk import MapError, Terminated
 
 _RETRY_SECONDS = 2
 _INSTRUCTIONS = """\
@@ -74,6 +74,8 @@ def _as_text(tool: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[
     async def run(**arguments: Any) -> str:
         try:
             return json.encode(await tool(**arguments)).decode()
+        except Terminated as error:
+            raise ToolError(f"{error}; restart the bridge to join again") from None
         except MapError as error:
             raise ToolError(str(error)) from None
 

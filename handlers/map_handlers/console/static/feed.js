@@ -1,10 +1,11 @@
 // Events: live ones at a pace that a page can keep, and past ones read backwards.
-import { Refusal } from "./link.js";
+import { Refusal, sleep } from "./link.js";
 
 const TICK_MS = 200;
-// The node sends this many past the last acknowledgement, and keeps the rest in its log.
-const WINDOW = 1000;
-const FULL_TICKS_BEFORE_SKIPPING = 8;
+const LONGEST_TICK_MS = 1000;
+const FRAME_MS = 20;
+const LARGE_BATCH = 100;
+const PATIENCE_MS = 1200;
 const SEARCH_MS = 2500;
 
 /** An event's id is a ULID, which begins with its time. */
@@ -12,7 +13,7 @@ const timeOf = (id) =>
   [...id.slice(0, 10)].reduce((ms, c) => ms * 32 + "0123456789ABCDEFGHJKMNPQRSTVWXYZ".indexOf(c), 0);
 
 /**
- * A subscription that outlives reconnects. `onEvents` gets a batch a few times a second. If the log outruns the
+ * A subscription that outlives reconnects. `onEvents` gets a batch a few times a second, and whether it is late. If the log outruns the
  * page, the feed skips to the present rather than fall ever further behind. `onStart(time, skipped)` is called
  * whenever it begins at the present.
  */
@@ -23,7 +24,8 @@ export class Feed {
   #cursor = null;
   #batch = [];
   #sequence = 0;
-  #fullTicks = 0;
+  #leastDelay = Infinity;
+  #behindSince = null;
   #paused = false;
   #attempt = 0;
 
@@ -34,11 +36,8 @@ export class Feed {
     link.on("map/event", (delivery) => this.#accept(delivery), signal);
     link.on("down", () => (this.#id = null), signal);
     link.whenUp(() => this.#paused || this.#subscribe(this.#cursor), signal);
-    const timer = setInterval(() => this.#tick(), TICK_MS);
-    signal.addEventListener("abort", () => {
-      clearInterval(timer);
-      this.#unsubscribe();
-    });
+    signal.addEventListener("abort", () => this.#unsubscribe());
+    this.#pace(signal);
   }
 
   /** Nothing is lost meanwhile: the feed goes on from the last event that it handed over. */
@@ -56,7 +55,8 @@ export class Feed {
       const { subscriptionId, cursor } = await this.#link.call("map/subscribe", { filter, replayFrom });
       if (attempt !== this.#attempt) return this.#tell("map/unsubscribe", { subscriptionId });
       this.#id = subscriptionId;
-      this.#sequence = this.#fullTicks = 0;
+      this.#sequence = 0;
+      this.#behindSince = null;
       this.#acknowledge();
       if (replayFrom) return;
       const skipped = this.#cursor !== null;
@@ -84,15 +84,36 @@ export class Feed {
     this.#batch.push(event);
   }
 
-  #tick() {
+  /** The node sends only 1,000 events past an acknowledgement, so waiting here slows it to what the page can draw. */
+  async #pace(signal) {
+    for (let rest = TICK_MS; !signal.aborted;) {
+      await sleep(rest);
+      const began = performance.now();
+      try {
+        this.#handOver();
+      } catch (error) {
+        reportError(error);
+      }
+      await sleep(FRAME_MS);
+      const cost = performance.now() - began - FRAME_MS;
+      rest = Math.min(LONGEST_TICK_MS, Math.max(TICK_MS, 4 * cost));
+    }
+  }
+
+  #handOver() {
     const batch = this.#batch;
-    this.#fullTicks = batch.length >= WINDOW / 4 ? this.#fullTicks + 1 : batch.length ? 0 : this.#fullTicks;
     if (!batch.length) return;
     this.#batch = [];
     this.#cursor = batch.findLast((event) => event.type !== "subscription.overflow")?.id ?? this.#cursor;
-    this.#options.onEvents(batch);
-    if (this.#fullTicks >= FULL_TICKS_BEFORE_SKIPPING && batch.length >= WINDOW) this.#subscribe(null);
+    const now = Date.now();
+    const delay = now - batch.at(-1).timestamp;
+    // The two clocks may differ, so a delay counts from the least that has been seen.
+    this.#leastDelay = Math.min(this.#leastDelay, delay);
+    const behind = batch.length >= LARGE_BATCH && delay - this.#leastDelay > PATIENCE_MS;
+    this.#behindSince = behind ? (this.#behindSince ?? now) : null;
+    if (behind && now - this.#behindSince > PATIENCE_MS) this.#subscribe(null);
     else this.#acknowledge();
+    this.#options.onEvents(batch, behind);
   }
 
   #acknowledge() {
@@ -112,7 +133,7 @@ export class Feed {
 export async function earlier(link, filter, until, wanted, signal) {
   const deadline = performance.now() + SEARCH_MS;
   let events = [];
-  let span = 1000;
+  let span = 50;
   let floor = 1;
   while (until >= floor && events.length < wanted && performance.now() < deadline && !signal.aborted) {
     const from = Math.max(floor, until - span + 1);
@@ -129,7 +150,13 @@ export async function earlier(link, filter, until, wanted, signal) {
       span = Math.ceil((until - from) / 6);
       continue;
     }
-    events = [...page.events.map(({ event }) => event), ...events];
+    const found = page.events;
+    while (page.hasMore && !signal.aborted) {
+      // One millisecond can hold more than a page.
+      page = await link.call("map/replay", { ...query, fromTimestamp: undefined, afterEventId: found.at(-1).eventId });
+      found.push(...page.events);
+    }
+    events = [...found.map(({ event }) => event), ...events];
     until = from - 1;
     span *= 8;
   }

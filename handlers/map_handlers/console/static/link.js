@@ -6,6 +6,8 @@ const HEARTBEAT_MS = 10_000;
 const LONGEST_BACKOFF_MS = 2000;
 const CREDENTIAL_ENDED = 4401;
 
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 /** The node's answer was an error. Any other failure of a call means that the node was not reached. */
 export class Refusal extends Error {
   constructor({ code, message, data }) {
@@ -132,7 +134,7 @@ export class Link extends EventTarget {
       }
       if (this.#token) this.#emit("down", failures);
       const backoff = Math.min(100 * 2 ** failures, LONGEST_BACKOFF_MS);
-      await new Promise((resolve) => setTimeout(resolve, backoff * (0.5 + Math.random() / 2)));
+      await sleep(backoff * (0.5 + Math.random() / 2));
     }
   }
 

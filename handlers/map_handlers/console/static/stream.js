@@ -2,9 +2,12 @@
 import { fill, h } from "./dom.js";
 import { Feed, earlier } from "./feed.js";
 import { duration, moment, preview } from "./format.js";
+import { sleep } from "./link.js";
 import { agentLink, block, icon, jsonText, muted, scopeChip, trailLink } from "./widgets.js";
 
 const HISTORY_STEP = 100;
+const SCREENFUL = 40;
+const FLOOD_CHECK_MS = 700;
 
 export class Stream {
   paused = false;
@@ -12,6 +15,7 @@ export class Stream {
   #foot = h(".stream-foot");
   #ids = new Set();
   #until = 0;
+  #outdated = false;
   #options;
   #feed;
 
@@ -25,8 +29,8 @@ export class Stream {
     this.#feed = new Feed(link, {
       signal,
       filter: options.filter,
-      onEvents: (events) => this.#addLive(events),
-      onStart: (time, skipped) => (skipped ? this.#noteGap() : this.#readHistory(time)),
+      onEvents: (events, behind) => this.#addLive(events, behind),
+      onStart: (time, skipped) => (skipped ? this.#startOver(time) : this.#readHistory(time)),
       onError: (error) => fill(this.#foot, h("p.problem", error.message)),
     });
   }
@@ -37,10 +41,13 @@ export class Stream {
     this.#options.onPause?.(paused);
   }
 
-  #addLive(events) {
-    const { keep, shows, onEvents } = this.#options;
-    onEvents?.(events);
+  #addLive(events, behind) {
+    const { shows, onEvents } = this.#options;
+    onEvents?.(events, behind);
     const fresh = events.filter(shows);
+    // In a flood the rows are gone before anyone could scroll to them, so one screenful is enough.
+    const keep = fresh.length > this.#options.keep ? Math.min(SCREENFUL, this.#options.keep) : this.#options.keep;
+    this.#dropOutdated();
     this.#list.prepend(...this.#rows(fresh.slice(-keep)));
     const trims = this.#list.children.length > keep || fresh.length > keep;
     while (this.#list.children.length > keep) {
@@ -51,12 +58,20 @@ export class Stream {
     this.#settle();
   }
 
-  #noteGap() {
-    const time = this.#list.firstChild?.dataset.time ?? 0;
-    this.#list.prepend(
-      h("li.gap", { "data-time": time }, "Skipped to the present. Narrow the filter to see every event."),
-    );
+  /** The rows no longer lead up to the present. They stay only until there are others, so that nothing flickers. */
+  async #startOver(time) {
     this.#options.onGap?.();
+    this.#outdated = true;
+    this.#until = time;
+    await sleep(FLOOD_CHECK_MS);
+    if (this.#until === time) this.#readHistory(time); // Otherwise live events have filled the list.
+  }
+
+  #dropOutdated() {
+    if (!this.#outdated) return;
+    this.#outdated = false;
+    this.#ids.clear();
+    this.#list.replaceChildren();
   }
 
   async #readHistory(until) {
@@ -68,6 +83,7 @@ export class Stream {
       const found = await earlier(link, filter, until, Math.min(keep, HISTORY_STEP), signal);
       // Live rows may have pushed the end of the list on meanwhile, and these would no longer follow it.
       if (this.#until === until) {
+        this.#dropOutdated();
         const events = found.events.filter((event) => shows(event) && !this.#ids.has(event.id));
         const taken = events.slice(-keep);
         this.#list.append(...this.#rows(taken));

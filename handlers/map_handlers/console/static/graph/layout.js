@@ -2,6 +2,7 @@
 
 export const CARD = { width: 164, height: 52 };
 const GAP = { x: 22, y: 44 };
+const TEAM_GAP = { x: 110, y: 90 };
 const PADDING = { side: 22, top: 44, bottom: 22 };
 const BOX_GAP = { x: 28, y: 28 };
 const order = new Intl.Collator("en", { numeric: true });
@@ -13,7 +14,7 @@ export function layOut(agents, systems, by, aspect) {
   const groups = by === "scope" ? byScope(sorted) : byHierarchy(sorted);
   if (systems.length) {
     const peers = systems.map((system) => ({ id: `map://${system.systemId}`, system }));
-    groups.push({ key: "peers", label: "Federation", kind: "peers", members: [...agents.filter(isGateway), ...peers] });
+    groups.push({ key: "peers", label: "Federation", kind: "peers", members: [...peers, ...agents.filter(isGateway)] });
   }
   const boxes = groups.map((group) => frame(group, aspect));
   const whole = pack(boxes, BOX_GAP, aspect);
@@ -74,7 +75,8 @@ function forest(members) {
 function frame(group, aspect) {
   const trees = forest(group.members);
   for (const tree of trees.toReversed()) {
-    const below = pack(tree.children, GAP, aspect, 4);
+    const gap = tree.children.some((child) => child.children.length) ? TEAM_GAP : GAP;
+    const below = pack(tree.children, gap, aspect, 4);
     tree.width = Math.max(CARD.width, below.width);
     tree.height = CARD.height + (tree.children.length ? GAP.y + below.height : 0);
     tree.indent = (tree.width - below.width) / 2;

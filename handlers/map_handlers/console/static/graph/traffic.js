@@ -3,7 +3,8 @@ import { h } from "../dom.js";
 
 const TRAVEL_MS = 900;
 const FADE_MS = 6000;
-const MOST_ROUTES = 150;
+const MOST_ROUTES = 100;
+const CROWD = 40;
 const DOT_SPACING_MS = 150;
 
 export class Traffic {
@@ -48,13 +49,15 @@ export class Traffic {
     pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
     pen.clearRect(0, 0, canvas.clientWidth, canvas.clientHeight);
     pen.strokeStyle = pen.fillStyle = getComputedStyle(canvas).color;
-    pen.lineWidth = this.#routes.size > 40 ? 1 : 1.5;
+    pen.lineWidth = this.#routes.size > CROWD ? 1 : 1.5;
     for (const [key, route] of this.#routes) {
       if (now - route.dots.at(-1) > FADE_MS) this.#routes.delete(key);
       else this.#drawRoute(pen, route, now);
     }
     this.#drawing = this.#routes.size > 0 && canvas.isConnected;
-    if (this.#drawing) requestAnimationFrame(() => this.#draw());
+    // A crowd of routes is drawn less often, and less still where drawing is slow.
+    const rest = this.#routes.size > CROWD ? 30 + 4 * (performance.now() - now) : 0;
+    if (this.#drawing) setTimeout(() => requestAnimationFrame(() => this.#draw()), rest);
   }
 
   #drawRoute(pen, { from, to, dots }, now) {
@@ -69,7 +72,7 @@ export class Traffic {
     // Each direction bends to its own side, so a question and its answer do not overlap.
     const bend = Math.min(0.5, (90 * scale) / Math.hypot(b.x - a.x, b.y - a.y));
     const c = { x: (a.x + b.x) / 2 - (b.y - a.y) * bend, y: (a.y + b.y) / 2 + (b.x - a.x) * bend };
-    pen.globalAlpha = (this.#routes.size > 40 ? 0.25 : 0.55) * (1 - (now - dots.at(-1)) / FADE_MS);
+    pen.globalAlpha = (this.#routes.size > CROWD ? 0.3 : 0.55) * (1 - (now - dots.at(-1)) / FADE_MS);
     pen.beginPath();
     pen.moveTo(a.x, a.y);
     pen.quadraticCurveTo(c.x, c.y, b.x, b.y);

@@ -7,6 +7,7 @@ import { code, empty, header, muted, route, scopeChip } from "../widgets.js";
 
 const RATE_SECONDS = 5;
 const MOST_RECIPIENTS_DRAWN = 60;
+const MOST_EVENTS_DRAWN = 120;
 const MOST_SCOPES_LISTED = 8;
 const FIRST_AGENT = `from map_sdk import connect
 
@@ -19,13 +20,15 @@ export default function overview(page) {
   const graph = new Graph(world, signal);
   const rate = new Rate();
   const stream = new Stream(page, {
-    keep: 40,
+    keep: 25,
     shows: ({ type }) => type !== "message_delivered" && !type.startsWith("participant_"),
     ifEmpty: muted("Events appear here as they happen."),
     onGap: () => rate.noteGap(),
-    onEvents(events) {
+    onEvents(events, behind) {
+      if (behind) rate.noteGap();
       rate.add(events.filter(({ type }) => type === "message_sent"));
-      for (const event of events) for (const to of recipients(event)) graph.pulse(event.data.from, to);
+      for (const event of events.slice(-MOST_EVENTS_DRAWN))
+        for (const to of recipients(event)) graph.pulse(event.data.from, to);
     },
   });
 
@@ -117,7 +120,7 @@ function firstSteps() {
   );
 }
 
-/** Messages a second, over the last few. When the feed has had to skip, it is a lower bound. */
+/** Messages a second, over the last few. When the feed is behind, it is a lower bound. */
 class Rate {
   #batches = [];
   #began = performance.now();
