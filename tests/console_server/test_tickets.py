@@ -1,0 +1,76 @@
+"""The console's server side, which needs no browser."""
+
+import asyncio
+import json
+
+import pytest
+
+from map_handlers.console import tickets
+from map_schemas.errors import AuthFailed, PermissionDenied
+from tests.support.process import mapnode
+from tests.support.wire import Refused, http_get, refused
+
+
+async def ticket_of(node, token):
+    return (await (await node.wire(token)).call("x-console/ticket"))["ticket"]
+
+
+async def redeem(node, ticket):
+    return await (await node.socket()).call("x-console/redeem", ticket=ticket)
+
+
+async def test_a_ticket_works_once_even_in_a_race(node):
+    ticket = await ticket_of(node, node.admin_token)
+    outcomes = await asyncio.gather(*(redeem(node, ticket) for _ in range(5)), return_exceptions=True)
+    [won] = [outcome for outcome in outcomes if not isinstance(outcome, Refused)]
+    assert [outcome.code for outcome in outcomes if outcome is not won] == [AuthFailed.code] * 4
+    assert (await (await node.wire(won["token"])).call("x-admin/status"))["healthy"]
+
+
+async def test_a_ticket_is_no_token_and_a_token_is_no_ticket(node):
+    holder = await node.wire(await ticket_of(node, node.admin_token))
+    for method in ("x-admin/status", "map/agents/list", "x-console/ticket"):
+        assert (await refused(holder.call(method))).code == PermissionDenied.code
+    assert (await refused(redeem(node, node.admin_token))).code == AuthFailed.code
+
+
+async def test_a_ticket_expires(node, monkeypatch):
+    monkeypatch.setattr(tickets, "_TICKET_MS", 0)
+    assert "has expired" in (await refused(redeem(node, await ticket_of(node, node.admin_token)))).message
+
+
+async def test_the_sign_in_is_no_wider_than_the_token_that_asked(node):
+    token = await node.token("watcher", "observer", ttl_ms=600_000, rate=500)
+    expires_at = (await node.wire(token)).hello["principal"]["expiresAt"]
+    made, spare = await redeem(node, await ticket_of(node, token)), await ticket_of(node, token)
+    assert [made["info"][key] for key in ("name", "role", "rate", "expiresAt")] == [
+        "watcher",
+        "observer",
+        500,
+        expires_at,
+    ]
+    assert (await refused((await node.wire(made["token"])).call("x-console/ticket"))).code == PermissionDenied.code
+
+    await (await node.admin()).call("x-admin/tokens/revoke", {"token": node.node.tokens.verify(token).info.id})
+    assert (await refused(node.wire(made["token"]))).code == AuthFailed.code
+    assert (await refused(redeem(node, spare))).code == AuthFailed.code
+
+
+async def test_the_command_hands_the_browser_a_ticket_and_no_token(node, tmp_path):
+    (browser := tmp_path / "browser").write_text(f'#!/bin/sh\nprintf %s "$1" > "{tmp_path}/opened"\n')
+    browser.chmod(0o700)
+    done = await asyncio.to_thread(mapnode, "console", "--data", node.folder, env={"BROWSER": str(browser)})
+    page, _, ticket = (tmp_path / "opened").read_text().partition("#ticket=")
+    assert page == f"http://127.0.0.1:{node.port}/"
+    assert ticket != node.admin_token and "map_" not in done.stdout + done.stderr
+    assert (await redeem(node, ticket))["info"]["role"] == "admin"
+    printed = await asyncio.to_thread(mapnode, "console", "--data", node.folder, "--json")
+    assert json.loads(printed.stdout)["url"].startswith(f"{page}#ticket=")
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("/", 200), ("/?x=1", 200), ("/console/pages/agent.js", 200), ("/console/", 404), ("/console/../files.py", 404)],
+)
+async def test_only_the_consoles_own_files_are_served(node, path, status):
+    assert (await http_get(node.port, path))[0] == status

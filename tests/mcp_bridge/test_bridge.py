@@ -1,0 +1,178 @@
+"""The official MCP client, driving real bridge processes."""
+
+import asyncio
+import json
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from tests.support.process import MAPNODE, clean_environment
+from tests.support.wire import until
+
+ENVIRONMENT = {"OTEL_SDK_DISABLED": "true"}
+
+
+@pytest.fixture
+async def node(start_node):
+    return await start_node(memory={"embedder": {"kind": "none"}})
+
+
+class Host:
+    def __init__(self, client):
+        self.client = client
+
+    async def __call__(self, tool, **arguments):
+        result = await self.client.call_tool(tool, arguments)
+        assert not result.is_error, result.content
+        return json.loads(result.content[0].text)
+
+    async def refusal(self, tool, **arguments):
+        result = await self.client.call_tool(tool, arguments)
+        assert result.is_error
+        return result.content[0].text
+
+    async def inbox(self, wait_seconds=20):
+        return (await self("wait_for_messages", wait_seconds=wait_seconds))["messages"]
+
+
+@asynccontextmanager
+async def bridge(node, name, *flags, mode="auto"):
+    arguments = [*MAPNODE[1:], "mcp", "--name", name, "--data", str(node.folder), *flags]
+    async with Client(
+        StdioServerParameters(command=sys.executable, args=arguments, env=ENVIRONMENT), mode=mode
+    ) as client:
+        yield Host(client)
+
+
+async def test_two_hosts_ask_answer_recall_and_serve_on_a_council(node):
+    async with (
+        bridge(node, "ada") as ada,
+        bridge(node, "bob", "--role", "reviewer", "--scope", "team", mode="legacy") as bob,
+    ):
+        tools = (await ada.client.list_tools()).tools
+        assert all(tool.description and "context" not in tool.input_schema["properties"] for tool in tools)
+        assert await bob.inbox(0) == []
+        [found] = (await ada("find_agents", role="reviewer"))["agents"]
+        assert (found["id"], found["online"], found["scopes"]) == ("bob", True, ["team"])
+
+        asking = asyncio.create_task(ada("ask", to="reviewer", kind="role", question={"patch": 2**63 + 1}))
+        [question] = await bob.inbox()
+        assert (question["from"], question["message"]) == ("ada", {"patch": 2**63 + 1})
+        await bob("send", to="ada", message="looks good", reply_to=question["reply_to"])
+        assert await asking == {"from": "bob", "answer": "looks good"}
+
+        assert (await ada("join_scope", scope="team"))["members"] == ["ada", "bob"]
+        await ada("remember", content="The database is PostgreSQL", share_with_scope="team")
+        await ada("remember", content="My database password hint is private")
+        recalled = (await bob("recall", query="which database?"))["memories"]
+        assert [(memory["content"], memory["agent_id"]) for memory in recalled] == [
+            ("The database is PostgreSQL", "ada")
+        ]
+
+        late = await ada("ask", to="bob", question="slow one", wait_seconds=1)
+        await bob("send", to="ada", message="at last", reply_to=(await bob.inbox())[0]["reply_to"])
+        assert [(m["message"], m["answers"]) for m in await ada.inbox()] == [("at last", late["question_id"])]
+        assert "nobody" in await ada.refusal("send", to="nobody", message="hello")
+
+        council = await (await node.join("chair")).councils.create("Launch", core_roles=["lead", "reviewer"])
+        [opportunity] = await bob.inbox()
+        assert opportunity["message"]["open_roles"] == ["lead", "reviewer"] and len(await ada.inbox()) == 1
+        [listed] = (await bob("councils"))["councils"]
+        assert (listed["council_id"], listed["open_roles"]) == (council.council_id, ["lead", "reviewer"])
+        at = {"council_id": council.council_id}
+        assert (await bob("claim_role", **at, role="reviewer"))["status"] == "accepted"
+        assert "bob" in await ada.refusal("claim_role", **at, role="reviewer")
+        await ada("claim_role", **at, role="lead")
+        submitted = await ada("submit_artifact", **at, name="plan.md", content="# Plan", put_to_vote=True)
+        [proposal] = (await bob("councils", **at))["proposals"]
+        assert (await bob("councils", **at, artifact="plan.md"))["content"] == "# Plan"
+        assert proposal["proposal_id"] == submitted["proposal_id"]
+        await ada("vote", **at, proposal_id=proposal["proposal_id"], choice="yes")
+        assert (await bob("vote", **at, proposal_id=proposal["proposal_id"], choice="yes"))["status"] == "accepted"
+
+
+async def test_a_host_may_start_before_the_node_and_keeps_its_inbox_through_restarts(node):
+    await node.stop()
+    async with bridge(node, "ada") as ada:
+        assert "no node is running" in await ada.refusal("find_agents")
+        await node.start()
+        await until(lambda: "ada" in node.node.directory.agents)
+        await node.restart()
+        await until(lambda: node.node.directory.is_online("ada"))
+        bob = await node.join("bob")
+        await bob.send("ada", "read")
+        assert [message["message"] for message in await ada.inbox()] == ["read"]
+        await bob.send("ada", "arrived but not read")
+    await node.until_offline("ada")
+    await bob.send("ada", "sent while away")
+    async with bridge(node, "ada") as ada:
+        seen = []
+        while len(seen) < 2:
+            seen += [message["message"] for message in await ada.inbox()]
+        assert seen == ["arrived but not read", "sent while away"]
+        await bob.stop("ada")
+        assert "restart the bridge" in await ada.refusal("wait_for_messages")
+
+
+class RawHost:
+    """For orders of events that a client library does not let one choose."""
+
+    def __init__(self, process):
+        self.process = process
+
+    def write(self, method, params, **fields):
+        self.process.stdin.write(
+            json.dumps({"jsonrpc": "2.0", "method": method, "params": params, **fields}).encode() + b"\n"
+        )
+
+    def call(self, call_id, tool, **arguments):
+        self.write("tools/call", {"name": tool, "arguments": arguments}, id=call_id)
+
+    def cancel(self, call_id):
+        self.write("notifications/cancelled", {"requestId": call_id})
+
+    async def result(self, call_id):
+        while (frame := json.loads(await self.process.stdout.readline())).get("id") != call_id:
+            pass
+        return frame["result"]
+
+    async def messages(self, call_id):
+        self.call(call_id, "wait_for_messages", wait_seconds=20)
+        return [m["message"] for m in json.loads((await self.result(call_id))["content"][0]["text"])["messages"]]
+
+
+async def test_cancelling_or_killing_loses_no_message(node):
+    command = [*MAPNODE, "mcp", "--name", "ada", "--data", node.folder]
+    pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
+    host = RawHost(await asyncio.create_subprocess_exec(*command, env=clean_environment(**ENVIRONMENT), **pipes))
+    try:
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+        host.write("initialize", hello, id=0)
+        await host.result(0)
+        host.write("notifications/initialized", {})
+        bob = await node.join("bob")
+
+        host.call(1, "wait_for_messages")
+        host.call(2, "find_agents")
+        await host.result(2)
+        host.cancel(1)
+        await bob.send("ada", "after a cancelled wait")
+        assert await host.messages(3) == ["after a cancelled wait"]
+
+        host.cancel(3)  # It crossed the result, which the host therefore ignores.
+        assert await host.messages(4) == ["after a cancelled wait"]
+
+        host.call(5, "ask", to="bob", question="well?")
+        question = await bob.receive()
+        host.cancel(5)
+        host.call(6, "find_agents")
+        await host.result(6)
+        await question.reply("to a cancelled question")
+        assert await host.messages(7) == ["to a cancelled question"]
+    finally:
+        host.process.kill()
+        await host.process.communicate()
+    await node.until_offline("ada")
+    assert (await (await node.join("ada")).receive(20)).payload == "to a cancelled question"
