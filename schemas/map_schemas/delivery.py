@@ -1,12 +1,14 @@
 """Confirming messages, and the dead letters that could not be delivered."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta, field
 
 from map_schemas.base import Empty, Id, Limit, Text, Wire
 from map_schemas.capabilities import ADMINISTER, RECEIVE
 from map_schemas.method import Method
+
+M = TypeVar("M")
 
 DEFAULT_WINDOW = 256
 
@@ -20,6 +22,18 @@ FailureReason = Literal[
 
 
 RejectReason = Literal["handler_failed", "expired", "interrupted"]
+
+
+class Handed(Wire, Generic[M], gc=False):
+    """The params of `map/message`. A dead letter that an operator retries has its old id, but another `seq`."""
+
+    message: M
+    agent_id: str | None = None
+    confirm: bool = False
+    steer: str | None = None
+    expires_in_ms: int | None = None
+    seq: int | None = None
+    job: bool = False
 
 
 class AckParams(Wire, gc=False):

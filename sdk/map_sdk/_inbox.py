@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import UNSET, Struct, json
 
 from map_schemas.addresses import REMOTE_PREFIX
-from map_schemas.base import Wire
 from map_schemas.delivery import (
     ACK,
     DEFAULT_WINDOW,
@@ -22,6 +21,7 @@ from map_schemas.delivery import (
     SET_WINDOW,
     AckParams,
     Failure,
+    Handed,
     RejectParams,
     RejectReason,
     WindowParams,
@@ -36,24 +36,13 @@ if TYPE_CHECKING:
     from map_sdk.client import Client
 
 P = TypeVar("P")
+Arrival = Handed[Envelope]
 
 # With this many unread, the node is asked to keep further messages in the mailbox.
 _MAX_WAITING = 10_000
 _MAX_WINDOW = 2**20
 _NO_META = MessageMeta()
 _decode_meta = json.Decoder(MessageMeta | None).decode
-
-
-class Arrival(Wire, gc=False):
-    """The params of `map/message`. A dead letter that an operator retries has its old id, but another `seq`."""
-
-    message: Envelope
-    agent_id: str | None = None
-    confirm: bool = False
-    steer: str | None = None
-    expires_in_ms: int | None = None
-    seq: int | None = None
-    job: bool = False
 
 
 class Question(Struct):

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw, json
 
-from map_schemas.base import Wire
-from map_schemas.delivery import DEFAULT_WINDOW, FailureReason
+from map_schemas.delivery import DEFAULT_WINDOW, FailureReason, Handed
 from map_schemas.errors import Exhausted
 from map_server.delivery import mailbox
 from map_server.delivery.posting import rank_of
@@ -31,16 +30,6 @@ _RETRY_SECONDS = 0.5
 _PAGE_ROWS = 512
 _NOTIFICATION = b'{"jsonrpc":"2.0","method":"map/message","params":%b}'
 PLAIN_NOTIFICATION = _NOTIFICATION % b'{"message":%b}'
-
-
-class _Params(Wire, gc=False):
-    message: Raw
-    agent_id: str | None = None
-    confirm: bool = False
-    steer: str | None = None
-    expires_in_ms: int | None = None
-    seq: int | None = None
-    job: bool = False
 
 
 class Courier:
@@ -100,7 +89,7 @@ class Courier:
 
     def hand_over(self, entry: MessageEntry) -> None:
         """Send a message that has no row, to a connection with several agents."""
-        self._write(entry, _Params(Raw(entry.body), self.recipient))
+        self._write(entry, Handed(Raw(entry.body), self.recipient))
 
     def confirm(self, message_ids: list[str]) -> asyncio.Future[None]:
         slots = [slot for message_id in message_ids if (slot := self.in_flight.get(message_id))]
@@ -131,7 +120,7 @@ class Courier:
             steer = entry.steered.get(recipient) if entry.steered else None
             lifetime = None if entry.expires_at is None else entry.expires_at - now_ms()
             self._write(
-                entry, _Params(Raw(entry.body), recipient, connection.confirms, steer, lifetime, seq, bool(entry.pool))
+                entry, Handed(Raw(entry.body), recipient, connection.confirms, steer, lifetime, seq, bool(entry.pool))
             )
         else:
             connection.send(PLAIN_NOTIFICATION % entry.body)
@@ -140,7 +129,7 @@ class Courier:
         if len(self.in_flight) >= self.window:
             self.review()
 
-    def _write(self, entry: MessageEntry, params: _Params) -> None:
+    def _write(self, entry: MessageEntry, params: Handed[Raw]) -> None:
         connection = self.connection
         # A plain client cannot tell its agents apart, and would handle a group's message once for each.
         if connection.confirms or not connection.shared or connection.last_message is not entry:
