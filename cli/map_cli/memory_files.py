@@ -20,8 +20,8 @@ T = TypeVar("T")
 MARKDOWN = (".md", ".markdown", ".mdx")
 _TEXT = (".txt", ".text", ".rst")
 # Small enough that messages do not wait long behind a batch's commit.
-_BATCH_ITEMS = 64
-_BATCH_CHARACTERS = 64 * 1024
+_BATCH_ITEMS = 32
+_BATCH_CHARACTERS = 32 * 1024
 
 _decode_line = json.Decoder(Exported).decode
 

@@ -39,7 +39,7 @@ logger = logging.getLogger("mapnode.memory")
 
 _PROBE = "Agents remember what they were told on 3 May; агенти пам'ятають."
 _SAME_MODEL_DISTANCE = 0.15
-_BATCH = 64
+_BATCH = 32
 _MOST_CHARACTERS = 2000
 _IDLE_SECONDS = 5
 _PROBE_SECONDS = 60
