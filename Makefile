@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: run test test-postgres test-console test-install check interop demo demo-federation demo-council
-.PHONY: bench bench-memory chaos lock docs
+.PHONY: bench bench-memory bench-console chaos lock docs
 
 run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
 	@$(BIN)/mapnode serve $(ARGS)
@@ -42,6 +42,9 @@ demo-council: .venv/.runtime
 
 bench-memory: .venv/.runtime
 	$(BIN)/python -m benchmarks.memory $(DATA) $(ARGS)
+
+bench-console: .venv/.browser
+	$(BIN)/python -m benchmarks.console
 
 bench: .venv/.runtime benchmarks/loadgen/node_modules/.installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
