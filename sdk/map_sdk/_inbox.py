@@ -147,7 +147,7 @@ class Inbox:
             self.confirm(message.id)
         elif not (arrival.steer and self.steer and self.steer(message)):
             self.enqueue(message, STEERING_RANK if arrival.steer else RANKS[meta.priority])
-            lifetime_ms = meta.ttl_ms if arrival.expires_in_ms is None else arrival.expires_in_ms
+            lifetime_ms = arrival.expires_in_ms if arrival.confirm else meta.ttl_ms
             if lifetime_ms is not None and lifetime_ms <= 0 and arrival.confirm:
                 self._expire(message.id)
             elif lifetime_ms is not None:

@@ -178,7 +178,9 @@ async def test_no_message_just_vanishes(start_node):
     for letter in (letters[0], letters[4]):
         await admin.call("x-admin/dead-letters/retry", {"id": letter["id"]})
     await until(lambda: handled == ["mended", "poison"])
-    assert (await (await node.join("slow")).receive()).id == letters[0]["message"]["id"]
+    slow = await node.join("slow")
+    await asyncio.sleep(0.2)  # Longer than the lifetime that it once had.
+    assert (await slow.receive(20)).id == letters[0]["message"]["id"]
     assert len(await dead_letters(admin, 3)) == 3
 
 
