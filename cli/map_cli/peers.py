@@ -154,7 +154,7 @@ async def change_exposure(
 @app.command()
 @remote
 async def remove(node: "Remote", peer: str) -> None:
-    """Unpair. Messages that wait for the peer fail, and its handles stop working."""
+    """Unpair, and withdraw its invites. Messages that wait for the peer fail, and its handles stop working."""
     from map_schemas.federation import REMOVE_PEER, PeerParams
 
     node.show(await node.call(REMOVE_PEER, PeerParams(peer)), lambda: output.line(f"Removed {peer}."))

@@ -8,7 +8,7 @@ from map_gateway.keys import key_id
 from map_gateway.roster import NOTHING
 from map_schemas import federation as wire
 from map_schemas.base import Empty
-from map_schemas.errors import InvalidState
+from map_schemas.errors import InvalidState, SystemNotFound
 from map_server.extension import Call, Extension
 
 part = Extension("admin")
@@ -69,7 +69,12 @@ async def expose(call: Call, params: wire.ExposeParams) -> wire.PeerList:
 @part.handles(wire.REMOVE_PEER, exclusive=True)
 async def remove(call: Call, params: wire.PeerParams) -> Empty:
     gateway = call.node.service(Gateway)
-    peer = gateway.roster.find(params.peer)
+    try:
+        peer = gateway.roster.find(params.peer)
+    except SystemNotFound:
+        if await call.store.write(pairing.withdraw_invites, {params.peer}):
+            return Empty()
+        raise
     if any(peer.id in (declared.system_id, declared.via) for declared in gateway.settings.peers):
         raise InvalidState(f"the settings name {peer.id!r} under [federation]; take it out there, and restart the node")
     await call.store.write(pairing.remove, gateway, peer.id)

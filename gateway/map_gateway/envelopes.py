@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, field, json
 
 from map_gateway.keys import Identity, Pin, framed, key_id, verifies
+from map_gateway.settings import LONGEST_LIFETIME_SECONDS
 from map_schemas.base import Count, Id, Text, Wire
 from map_schemas.errors import FederationAuthFailed, InvalidParams
 from map_schemas.federation import FederationEnvelope, Routing, SystemName
@@ -97,5 +98,8 @@ def verify(opened: Opened, pins: Sequence[Pin]) -> None:
         raise FederationAuthFailed(f"the key {routing.key_id} is not pinned for {routing.source_system!r}")
     if pin.retired_at is not None and (routing.origin_timestamp or 0) > pin.retired_at:
         raise FederationAuthFailed(f"the key {routing.key_id} was retired before the envelope's date")
+    # Its holder can write any date, so only this ends a retired key's use.
+    if pin.retired_at is not None and (routing.expires_at or 0) > pin.retired_at + LONGEST_LIFETIME_SECONDS * 1000:
+        raise FederationAuthFailed(f"the key {routing.key_id} was retired over 30 days before the envelope's expiry")
     if not verifies(pin.public_key, routing.signature, data):
         raise FederationAuthFailed("the signature does not match the envelope")

@@ -11,9 +11,9 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from msgspec import Meta, Raw, json
+from msgspec import Raw, ValidationError, json
 
 from map_gateway.envelopes import Name
 from map_gateway.exposure import Shown, conceal, reveal
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 class Forwarded(Wire):
     id: Id
-    type: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}$(?!\n)")]
+    type: Id
     timestamp: Millis
     source: Name | None = None
     data: Raw = Raw(b"null")
@@ -135,7 +135,7 @@ class Events:
                 for n, (kind, source, data) in enumerate(self._as_seen(shown, entry))
                 if types[kind]
             ]
-            if limits.problem(written := json.encode(found), 1024, 4):
+            if limits.problem(written := json.encode(found), 1024, 4) or not _is_readable(written):
                 found = [_lost(peer, 2 * seq, time)]
             if (room := room - len(written)) < 0 and events:
                 return events, 2 * seq - 1
@@ -182,6 +182,15 @@ def _message_events(shown: Shown, entry: MessageEntry) -> Iterator[tuple[str, st
         yield "message_sent", entry.sender, {**about, "to": {"agents": recipients}, "timestamp": entry.timestamp}
     if delivered := [*filter(shown.agent, entry.delivered)]:
         yield "message_delivered", entry.sender, {**about, "deliveredTo": delivered, "timestamp": entry.timestamp}
+
+
+def _is_readable(written: bytes) -> bool:
+    """Any extension names its events. A page that the peer cannot read would end every link that asked for it."""
+    try:
+        json.decode(written, type=list[Forwarded])
+    except ValidationError:
+        return False
+    return True
 
 
 def _is_wanted(entry: Subject, types: Types) -> bool:

@@ -24,12 +24,13 @@ from map_gateway.sending import Sender
 from map_gateway.settings import FederationSettings, check
 from map_schemas import __version__
 from map_schemas.addresses import Address, remote_id, write_address
-from map_schemas.errors import FederationUnavailable
+from map_schemas.errors import FederationUnavailable, SystemNotFound
 from map_schemas.federation import PeerSystemInfo, Succession
 from map_schemas.messages import MessageMeta, SendParams, SendResult
 from map_server.caller import Caller
 from map_server.extension import settled
 from map_server.ids import now_ms
+from map_server.log.entries import MessageEntry
 from map_server.node import Node
 from map_server.storage.transaction import Reader, Transaction
 
@@ -44,7 +45,7 @@ _WRONG_KEY = (
     "does not have the key that its peers know, so it can hold no link; give every node the same"
     " `federation.key_file`, or run `mapnode key rotate` and pair again"
 )
-_LAST_AUDITED = "(SELECT max(id) FROM federation_audit)"
+_FORGOTTEN_AT_ONCE = 8192
 
 
 class Gateway:
@@ -107,7 +108,7 @@ class Gateway:
         node.spawn(self.notices.report_dead_letters())
         node.every(0.25, self._expire)
         node.every(1, self._clear_up_after_nodes)
-        node.every(10, self._forget_old, once=True)
+        node.every(10, self.tidy, once=True)
 
     def shown(self, peer_id: str) -> Shown:
         return Shown(self.node, self.roster.find(peer_id))
@@ -134,6 +135,9 @@ class Gateway:
 
     def post(self, tx: Transaction, to: str, payload: object, meta: Mapping[str, Any] | None = None) -> bool:
         return self.sender.post(tx, to, payload, meta)
+
+    def resend(self, tx: Transaction, entry: MessageEntry, recipient: str) -> str:
+        return self.sender.resend(tx, entry, recipient)
 
     def exposes(self, system: str, tags: object) -> bool:
         peer = self.roster.peers.get(system)
@@ -218,22 +222,29 @@ class Gateway:
             if node_id not in live or (node_id == self.node.id and peer_id not in self.links.here):
                 await self.store.write(record_down, peer_id, node_id, "the node that had the link stopped")
 
-    async def _forget_old(self) -> None:
-        most = self.settings.audit_entries
-        while await self.store.read(_has_old, self.clock(), most):
-            await self.store.write(_forget_old, self.clock(), most)
+    async def tidy(self) -> None:
+        def fail_strays(tx: Transaction) -> None:
+            with self.outbox.open(tx) as queues:
+                for hop in outbox.without_peer(tx):
+                    queues.abandon(hop, SystemNotFound.code, f"the peer {hop!r} was removed")
+
+        if await self.store.read(outbox.without_peer):
+            await self.store.write(fail_strays)
+        while await self.store.read(_has_old, self.clock()):
+            await self.store.write(_forget_old, self.clock())
+        surplus = await self.store.read(records.audit_surplus, self.settings.audit_entries)
+        for start in range(0, len(surplus), _FORGOTTEN_AT_ONCE):
+            await self.store.write(records.forget_audited, surplus[start : start + _FORGOTTEN_AT_ONCE])
 
 
-def _has_old(reader: Reader, now: int, audit_entries: int) -> bool:
+def _has_old(reader: Reader, now: int) -> bool:
     return bool(
         reader.one("SELECT 1 FROM federation_seen WHERE expires_at < ? LIMIT 1", now)
         or reader.one("SELECT 1 FROM federation_invites WHERE expires_at < ? LIMIT 1", now)
-        or reader.one(f"SELECT 1 FROM federation_audit WHERE id <= {_LAST_AUDITED} - ? LIMIT 1", audit_entries)
     )
 
 
-def _forget_old(tx: Transaction, now: int, audit_entries: int) -> None:
-    stale = "SELECT source, target, id FROM federation_seen WHERE expires_at < ? LIMIT 8192"
+def _forget_old(tx: Transaction, now: int) -> None:
+    stale = f"SELECT source, target, id FROM federation_seen WHERE expires_at < ? LIMIT {_FORGOTTEN_AT_ONCE}"
     tx.run(f"DELETE FROM federation_seen WHERE (source, target, id) IN ({stale})", now)
     tx.run("DELETE FROM federation_invites WHERE expires_at < ?", now)
-    tx.run(f"DELETE FROM federation_audit WHERE id <= {_LAST_AUDITED} - ?", audit_entries)

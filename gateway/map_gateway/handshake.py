@@ -102,6 +102,12 @@ class Handshakes:
             raise FederationAuthFailed(f"the key of {peer.id!r} is not the one that is pinned for it")
         return True
 
+    def _is_pinned(self, peer_id: str, hello: Hello) -> bool:
+        """A link outlasts the rotation of the key that opened it, but not a pairing with another key."""
+        peer = self._gateway.roster.peers.get(peer_id)
+        pins = peer.record.pins if peer else []
+        return not pins or any(pin.public_key == hello.public_key for pin in pins)
+
     async def dial(
         self, peer: Peer, connect: Connect, invite: pairing.Invite | None
     ) -> tuple[Terms, Hello, Exposure | None]:
@@ -129,7 +135,7 @@ class Handshakes:
         result = await connect(params)
         if not result.connected:
             raise FederationAuthFailed(f"{peer.id!r} did not accept this system")
-        return Terms(peer.id, gateway.id, hello.limits, lambda: True), hello, result.exposure
+        return Terms(peer.id, gateway.id, hello.limits, lambda: self._is_pinned(peer.id, hello)), hello, result.exposure
 
     def greet(self, connection: Connection, offer: LinkOffer) -> FederationConnectResult:
         """The first call. Its answer is the same whether or not the caller is a peer."""
@@ -158,4 +164,4 @@ class Handshakes:
             raise FederationAuthFailed(f"{hello.system_id!r} is not a peer of {gateway.id!r}")
         still_valid = await gateway.credentials.check(peer, connection, params.auth, self._check_key(peer, hello))
         await gateway.follow_keys(peer.id, hello.key_chain)
-        return Terms(peer.id, peer.id, hello.limits, still_valid)
+        return Terms(peer.id, peer.id, hello.limits, lambda: still_valid() and self._is_pinned(peer.id, hello))

@@ -26,6 +26,8 @@ R = TypeVar("R")
 
 logger = logging.getLogger("mapnode.federation")
 
+WITHDRAWN = "the credential has expired or was revoked"
+
 _MOST_QUESTIONS = 256
 _WATCH_SECONDS = 0.05
 _SILENT_CHECKS = 3
@@ -70,7 +72,7 @@ class Pipe(Protocol):
 class Terms(NamedTuple):
     """Attributes:
     dialler: The system that opened the socket.
-    still_valid: Whether the credential that opened it is still in force.
+    still_valid: Whether the key and the credential that opened it are still in force.
     """
 
     peer: str
@@ -146,7 +148,7 @@ class Link:
             if not self.pipe.is_open:
                 self.close("the connection was closed")
             elif not self.terms.still_valid():
-                self.close("the credential has expired or was revoked")
+                self.close(WITHDRAWN)
             elif now - self._heard_at > _SILENT_CHECKS * health_check_seconds:
                 self.close("health checks went unanswered")
             else:

@@ -18,7 +18,7 @@ from map_gateway import outbox
 from map_gateway.credentials import client_context
 from map_gateway.dialling import DialledPipe
 from map_gateway.handshake import Hello
-from map_gateway.link import PING, Link, Pipe, Terms
+from map_gateway.link import PING, WITHDRAWN, Link, Pipe, Terms
 from map_gateway.pairing import Invite
 from map_gateway.pump import Pump
 from map_gateway.records import PeerRecord, audit, change_peer
@@ -99,8 +99,11 @@ class Links:
     def _peer_changed(self, peer_id: str) -> None:
         peer = self._gateway.roster.peers.get(peer_id)
         self.review()
+        link = self.here.get(peer_id)
+        if peer is not None and link and not link.terms.still_valid():
+            link.close(WITHDRAWN)
         if peer is None:
-            if link := self.here.get(peer_id):
+            if link:
                 link.close("the peer was removed")
             if dialler := self._diallers.pop(peer_id, None):
                 dialler.cancel()

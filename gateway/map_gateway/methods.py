@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from msgspec import UNSET, Raw, ValidationError, convert, json, structs
+from msgspec import UNSET, ValidationError, convert, json, structs
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
@@ -15,6 +15,7 @@ from map_gateway.handshake import LINK_VERSIONS, METHODS, PROTOCOL_VERSIONS, che
 from map_gateway.pairing import WELL_KNOWN
 from map_gateway.records import audit
 from map_gateway.roster import Peer
+from map_gateway.sending import address_in
 from map_schemas import federation as wire
 from map_schemas.addresses import parse_address, remote_id, write_address
 from map_schemas.agents import GRAPH, LIST_AGENTS, AgentList, Graph
@@ -199,7 +200,7 @@ async def _send_for_client(call: Call, system: str, letter: envelopes.Letter) ->
     system_id = system if system == gateway.id else gateway.roster.find(system).id
     if address.system not in (None, system, system_id):
         raise InvalidParams(f"the message is addressed to {address.system!r}, but is routed to {system!r}")
-    to = Raw(json.encode({"gateway": system_id, "target": Raw(write_address(address))}))
+    to = address_in(system_id, write_address(address))
     sent = await settled(call.node.router.send(call.caller, SendParams(to, letter.payload, letter.meta, letter.sender)))
     return wire.RouteResult(not sent.failed, sent.message_id)
 

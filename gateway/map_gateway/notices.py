@@ -15,7 +15,7 @@ from map_gateway.exposure import Shown
 from map_gateway.outbox import Queues
 from map_gateway.records import audit
 from map_gateway.roster import Peer
-from map_schemas.addresses import REMOTE_PREFIX, parse_address, remote_id, split_remote_id
+from map_schemas.addresses import GATEWAY, REMOTE_PREFIX, parse_address, remote_id, split_remote_id
 from map_schemas.delivery import Failure
 from map_schemas.errors import AgentNotFound, DeliveryFailed, Exhausted, MapError, NotResponding, RouteRejected
 from map_schemas.messages import SendResult
@@ -83,7 +83,9 @@ class Notices:
         shown, name = Shown(self._gateway.node, peer), "*"
         if entry.named:
             names = parse_address(entry.to).names
-            name = next((one for one in names if recipient in (one, shown.resolve(one))), names[0])
+            name = next((one for one in names if recipient in (one, shown.resolve(one))), None) or (
+                GATEWAY if GATEWAY in names else names[0]
+            )
         elif shown.agent(recipient):
             name = recipient
         code = _CODES.get(reason, DeliveryFailed.code)

@@ -207,3 +207,10 @@ def expired(reader: Reader, outbox: Outbox, hop: str, now: int) -> list[int]:
 
 def lengths(reader: Reader) -> dict[str, int]:
     return {row[0]: row[1] for row in reader.all("SELECT hop, count FROM federation_queues WHERE count > 0")}
+
+
+def without_peer(reader: Reader) -> list[str]:
+    """Queues that were added to as their peer was being removed."""
+    return reader.column(
+        "SELECT hop FROM federation_queues WHERE count > 0 AND hop NOT IN (SELECT system_id FROM federation_peers)"
+    )

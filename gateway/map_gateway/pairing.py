@@ -193,8 +193,22 @@ def _pair(tx: Transaction, gateway: Gateway, record: PeerRecord) -> None:
 
 
 def remove(tx: Transaction, gateway: Gateway, system_id: str) -> None:
-    _forget(tx, gateway, records.load_peer(tx, system_id))
+    record = records.load_peer(tx, system_id)
+    withdraw_invites(tx, {system_id, record.name})
+    _forget(tx, gateway, record)
     _settle_gateway(tx, gateway)
+
+
+def withdraw_invites(tx: Transaction, names: set[str]) -> bool:
+    """Whether there was an unused invite for any of these names."""
+    found = False
+    for digest, blob in tx.all("SELECT digest, record FROM federation_invites WHERE expires_at > ?", tx.now):
+        invited = json.decode(blob, type=_Invited)
+        if invited.name in names and invited.used_by is None:
+            tx.run("DELETE FROM federation_invites WHERE digest = ?", digest)
+            audit(tx, "withdrawn", invited.name, "an unused invite")
+            found = True
+    return found
 
 
 def _forget(tx: Transaction, gateway: Gateway, record: PeerRecord) -> None:

@@ -145,6 +145,26 @@ def audit(tx: Transaction, kind: str, peer: str | None, detail: str) -> None:
     )
 
 
+def audit_surplus(reader: Reader, most: int) -> list[int]:
+    """The entries to forget: the oldest of whichever kind and peer has the most, so that a flood displaces only itself.
+
+    Names that are no peer's count as one, since anyone can claim them. A hundredth more goes, so that this is rare.
+    """
+    excess = reader.value("SELECT count(*) FROM federation_audit") - most
+    if excess <= 0:
+        return []
+    return reader.column(
+        "SELECT id FROM (SELECT id, row_number() OVER (PARTITION BY kind, system_id ORDER BY id DESC) AS place"
+        " FROM federation_audit LEFT JOIN federation_peers ON system_id = peer) AS ranked"
+        " ORDER BY place DESC, id LIMIT ?",
+        excess + most // 100,
+    )
+
+
+def forget_audited(tx: Transaction, ids: list[int]) -> None:
+    tx.bulk("DELETE FROM federation_audit WHERE id IN (VALUES {rows})", [(entry_id,) for entry_id in ids])
+
+
 def audit_page(reader: Reader, query: AuditQuery) -> AuditTrail:
     rows = reader.all(
         "SELECT id, at, kind, peer, detail FROM federation_audit"

@@ -13,7 +13,7 @@ from map_gateway.envelopes import Name
 from map_gateway.outbox import Item, Queues, recipients_of
 from map_gateway.records import audit
 from map_gateway.roster import Peer
-from map_schemas.addresses import GATEWAY, REMOTE_PREFIX, Address, split_remote_id, write_address
+from map_schemas.addresses import GATEWAY, REMOTE_PREFIX, Address, parse_address, split_remote_id, write_address
 from map_schemas.capabilities import BROADCAST
 from map_schemas.errors import Exhausted, FederationUnavailable, InvalidParams, MapError, PermissionDenied
 from map_schemas.federation import FEDERATE
@@ -53,6 +53,14 @@ def make_entry(message: Envelope, meta: MessageMeta) -> MessageEntry:
     entry.priority, entry.correlation_id = meta.priority, meta.correlation_id
     entry.question = bool(meta.expects_response and not meta.is_result)
     return entry
+
+
+def address_in(system: str, within: bytes) -> Raw:
+    return Raw(_encode({"gateway": system, "target": Raw(within)}))
+
+
+def _full(peer: Peer) -> MapError:
+    return Exhausted(f"the queue for {peer.id!r} is full", systemId=peer.id)
 
 
 class _Dispatch(Struct, gc=False):
@@ -106,10 +114,27 @@ class Sender:
             return False
         within = _encode({"agent": agent} if to.startswith(REMOTE_PREFIX) else {"broadcast": True})
         written: Raw | UnsetType = Raw(_encode(meta)) if meta else UNSET
-        params = SendParams(Raw(_encode({"gateway": system, "target": Raw(within)})), Raw(_encode(payload)), written)
+        params = SendParams(address_in(system, within), Raw(_encode(payload)), written)
         read = MessageMeta() if written is UNSET else read_meta(written)
         [outcome] = self._commit(tx, [self._prepare(GATEWAY, params, read, [peer], within, lone=False)])
         return isinstance(outcome, SendResult) and bool(outcome.queued)
+
+    def resend(self, tx: Transaction, entry: MessageEntry, recipient: str) -> str:
+        """Under a new id, since the peer answers one that it has seen as it did the first time."""
+        system, agent = split_remote_id(recipient)
+        peer, address = self._gateway.roster.find(system), parse_address(entry.to)
+        within = _encode({"agent": agent}) if address.form in ("agent", "agents") else write_address(address)
+        message = json.decode(entry.body, type=Envelope)
+        params = SendParams(address_in(peer.id, within), message.payload, message.meta)
+        meta = MessageMeta() if message.meta is UNSET else read_meta(message.meta)
+        dispatch = self._prepare(entry.sender, params, meta, [peer], within, lone=True)
+        dispatch.posting.key = None  # The failed send has used it.
+        [outcome] = self._commit(tx, [dispatch])
+        if isinstance(outcome, MapError):
+            raise outcome
+        if outcome.failed:
+            raise _full(peer)
+        return outcome.message_id
 
     def _prepare(
         self, sender: str, params: SendParams, meta: MessageMeta, targets: list[Peer], to: bytes, lone: bool
@@ -150,7 +175,7 @@ class Sender:
             if not (peer.queue.queue_on_disconnect or self._gateway.links.is_up(peer.hop)):
                 why = FederationUnavailable(f"the link to {peer.hop!r} is down, and its queue is switched off")
             elif not queues.add(peer, item):
-                why = Exhausted(f"the queue for {peer.id!r} is full", systemId=peer.id)
+                why = _full(peer)
             else:
                 continue
             if dispatch.lone and (peer.queue.overflow_policy == "reject-new" or not isinstance(why, Exhausted)):

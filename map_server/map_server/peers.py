@@ -16,6 +16,7 @@ from map_schemas.addresses import Address
 from map_schemas.errors import SystemNotFound
 from map_schemas.messages import MessageMeta, SendParams, SendResult
 from map_server.caller import Caller
+from map_server.log.entries import MessageEntry
 from map_server.storage.transaction import Transaction
 
 
@@ -33,6 +34,9 @@ class Peers(Protocol):
         `to` is a remote agent, `map://SYSTEM/AGENT`, or a system id, for every agent that that peer exposes to us.
         Returns False, and raises nothing, if there is no such peer or its queue does not take the message.
         """
+
+    def resend(self, tx: Transaction, entry: MessageEntry, recipient: str) -> str:
+        """Queue a failed message again for one remote recipient, and give its new id. Raises if that is refused."""
 
     def exposes(self, system: str, tags: object) -> bool:
         """Whether a peer may see a shared thing, such as a council, that has these `metadata.tags`.
@@ -63,6 +67,9 @@ class NoPeers:
 
     def post(self, tx: Transaction, to: str, payload: object, meta: Mapping[str, Any] | None = None) -> bool:
         return False
+
+    def resend(self, tx: Transaction, entry: MessageEntry, recipient: str) -> str:
+        raise SystemNotFound(f"no peer system is configured for {recipient!r}")
 
     def exposes(self, system: str, tags: object) -> bool:
         return False

@@ -2,12 +2,17 @@
 
 import asyncio
 
+from msgspec import structs
+
 from map_schemas import delivery as wire
+from map_schemas.addresses import REMOTE_PREFIX
 from map_schemas.base import Empty
 from map_schemas.errors import InvalidParams
-from map_server.delivery import dead_letters, posting
+from map_server.delivery import dead_letters, mailbox, posting
 from map_server.delivery.courier import Courier
 from map_server.extension import Call, Extension
+from map_server.node import Node
+from map_server.storage.transaction import Transaction
 
 part = Extension("delivery")
 
@@ -47,7 +52,17 @@ async def list_dead_letters(call: Call, params: wire.DeadLetterQuery) -> wire.De
 
 @part.handles(wire.RETRY_DEAD_LETTER, exclusive=True)
 async def retry(call: Call, params: wire.DeadLetterParams) -> wire.RetryResult:
-    return await call.store.write(posting.retry_dead_letter, call.node.settings.delivery, params.id)
+    return await call.store.write(_retry, call.node, params.id)
+
+
+def _retry(tx: Transaction, node: Node, letter_id: str) -> wire.RetryResult:
+    """For a local recipient it keeps its id and has no lifetime. If it is refused, it stays a dead letter."""
+    recipient, entry = dead_letters.take(tx, letter_id)
+    if recipient.startswith(REMOTE_PREFIX):
+        return wire.RetryResult(node.router.peers.resend(tx, entry, recipient), recipient)
+    entry = structs.replace(mailbox.again(entry), boxed=[recipient], expires_at=None)
+    posting.post_one(tx, node.settings.delivery, posting.Posting(entry, lone=True))
+    return wire.RetryResult(entry.id, recipient)
 
 
 @part.handles(wire.DISCARD_DEAD_LETTER, exclusive=True)
