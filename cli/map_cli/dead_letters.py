@@ -55,13 +55,13 @@ async def list_letters(node: "Remote", recipient: Recipient = None) -> None:
 async def retry(node: "Remote", ids: Ids = None, every: All = False, recipient: Recipient = None) -> None:
     """Put them back in their mailboxes. Exits with 1 if any could not be."""
     from map_schemas.delivery import RETRY_DEAD_LETTER, DeadLetterParams
-    from map_schemas.errors import AgentNotFound, Exhausted, NotFound
+    from map_schemas.errors import AgentNotFound, Exhausted, FederationError, NotFound
 
     chosen, retried = await _chosen(node, ids, every, recipient), []
     for letter_id in chosen:
         try:
             retried.append(await node.call(RETRY_DEAD_LETTER, DeadLetterParams(letter_id)))
-        except (AgentNotFound, Exhausted, NotFound) as refusal:
+        except (AgentNotFound, Exhausted, FederationError, NotFound) as refusal:
             output.note(f"mapnode: {letter_id}: {refusal}")
     node.show(retried, lambda: output.line(f"Queued {len(retried)} again."))
     if len(retried) < len(chosen):

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from msgspec import Struct, json, structs
+from msgspec import Struct, json
 
-from map_schemas.delivery import RetryResult
 from map_schemas.errors import AgentNotFound, Exhausted, MapError
 from map_schemas.messages import RANKS, STEERING_RANK, SendResult
 from map_server.delivery import dead_letters, mailbox
@@ -96,14 +95,6 @@ def post_one(tx: Transaction, limits: Delivery, posting: Posting) -> SendResult:
     if isinstance(outcome, MapError):
         raise outcome
     return outcome
-
-
-def retry_dead_letter(tx: Transaction, limits: Delivery, letter_id: str) -> RetryResult:
-    """Queue a dead letter again, with its old id and no lifetime. If that fails, it stays a dead letter."""
-    recipient, entry = dead_letters.take(tx, letter_id)
-    entry = structs.replace(mailbox.again(entry), boxed=[recipient], expires_at=None)
-    post_one(tx, limits, Posting(entry, lone=True))
-    return RetryResult(entry.id, recipient)
 
 
 def receipt_of(reader: Reader, sender: str, key: str) -> Receipt | None:
