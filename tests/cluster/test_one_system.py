@@ -118,6 +118,17 @@ async def test_while_the_database_is_away_a_node_says_so_and_then_recovers(tmp_p
         assert "Traceback" not in node.log.read_text() and (parts.password or "@") not in node.log.read_text()
 
 
+async def test_a_node_goes_on_reading_after_any_fault_in_following(pair, monkeypatch, caplog):
+    ada, store = await pair[0].join("ada"), pair[0].node.store
+    with monkeypatch.context() as patch:
+        patch.setattr("map_server.storage.following._news", lambda *_: 1 / 0)
+        await until(lambda: "division by zero" in caplog.text)
+    await until(lambda: store.failure is None)
+    await pair[1].join("bob")
+    assert (await ada.get_agent("bob")).online
+    caplog.clear()
+
+
 @pytest.mark.timeout(300)
 async def test_the_interop_cases_pass_with_connections_spread_over_two_nodes(pair):
     async with Proxy(*(node.port for node in pair)) as balancer:

@@ -16,6 +16,7 @@ class SharedConnection(Connection):
     _delayed_bytes = 0
 
     def data_received(self, data: bytes) -> None:
+        self.silent_beats = 0  # A slow database does not make the client silent.
         self._delayed_bytes += len(data)
         if self._delayed_bytes > _MAX_DELAYED_BYTES:
             self.transport.pause_reading()

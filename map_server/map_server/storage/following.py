@@ -6,7 +6,7 @@ from functools import partial
 
 from map_server.log import chunks
 from map_server.log.entries import Chunk
-from map_server.storage.engine import Sql, StorageFailure
+from map_server.storage.engine import Sql
 from map_server.storage.store import Store
 from map_server.storage.transaction import Reader
 
@@ -33,7 +33,7 @@ class Following:
                 # While the database is away nobody waits for it here; the writer finds out when it is back.
                 if store.failure is None:
                     store.announce(await store.engine.read(partial(_news, store.head)))
-            except StorageFailure as failure:
+            except Exception as failure:  # Of any kind: if this loop ended, no connection would be read again.
                 store.note_failure(failure)
             for callback in waiters:
                 store.loop.call_soon(callback)

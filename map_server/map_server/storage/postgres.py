@@ -8,11 +8,12 @@ it say that the log has grown. They are only a hint; data is always read from th
 import asyncio
 import logging
 import re
+import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from itertools import count
 from typing import Any, TypeVar
@@ -37,6 +38,10 @@ _WATCH_SECONDS = 0.5
 # After the database comes back, the other nodes get this long to reconnect before they count as dead.
 _REUNION_SECONDS = 5
 _OUTCOME_SECONDS = 10
+# A frozen process still answers TCP keepalives. A node gives up on a server that is silent for this long, and the
+# server on a node a little later, so that a leader steps down before another can take its place.
+_SILENCE_SECONDS = 10
+_CLOSING_SECONDS = 2
 _WRITE_LOCK, _LEADER_LOCK = 1, 2
 _CLIENT_DEFAULTS = {
     "connect_timeout": 5,
@@ -45,11 +50,19 @@ _CLIENT_DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 15_000,
 }
+# With an @ or a / in the password, libpq would take part of it for the host or port, and repeat that in its errors.
+_UNAMBIGUOUS_URL = re.compile(r"\w+://([^@/]*@)?[^@?]*(\?.*)?")
+# Each write leaves its number here. A transaction's id would not do: after a crash, the server uses lost ones again.
+_COMMITS = """
+    CREATE TABLE IF NOT EXISTS last_commits (node text PRIMARY KEY, number bigint NOT NULL, at timestamptz NOT NULL);
+    DELETE FROM last_commits WHERE at < now() - interval '1 day'
+"""
 # A node that hangs or vanishes must lose its locks. The tables that are busiest are nearly empty whenever they are
 # analysed, so the planner would scan them whole, dead rows and all.
 _SESSION = """
     SET synchronous_commit = on; SET idle_in_transaction_session_timeout = '30s'; SET tcp_keepalives_idle = 5;
-    SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3; SET enable_seqscan = off; SET jit = off
+    SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3; SET tcp_user_timeout = '15s';
+    SET enable_seqscan = off; SET jit = off
 """
 _TYPES = {
     "INTEGER": "BIGINT",
@@ -85,6 +98,8 @@ def _as_failure(error: psycopg.Error) -> Exception:
     cause = str(error).strip().partition("\n")[0]
     if kind == "54" or (isinstance(error, psycopg.DataError) and "NUL" in cause):
         return InvalidParams(f"the database cannot hold this value: {cause}")
+    if isinstance(error, psycopg.errors.DuplicateTable):
+        return SetupError(f"{cause}; give mapnode a database or a schema of its own")
     if (
         isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
         or kind == "25"
@@ -94,15 +109,44 @@ def _as_failure(error: psycopg.Error) -> Exception:
     return error
 
 
+def _parameters_of(url: str) -> dict[str, Any]:
+    if _UNAMBIGUOUS_URL.fullmatch(url):
+        with suppress(psycopg.Error, UnicodeError):
+            return _CLIENT_DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
+    # The URL is not repeated: it may hold a password.
+    raise SetupError(
+        "`database` must look like postgresql://USER:PASSWORD@HOST:5432/NAME;"
+        " in the password, write @ as %40, / as %2F and % as %25"
+    )
+
+
+def _socket_of(connection: psycopg.BaseConnection[Any]) -> socket.socket:
+    """A handle of our own, because libpq closes its one at any time, and the number is then used again."""
+    return socket.socket(fileno=socket.dup(connection.fileno()))
+
+
+def _sever(*links: socket.socket) -> None:
+    """Whoever waits for an answer on one of these gets an error."""
+    for link in links:
+        with suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)
+
+
 class PostgresSql:
     def __init__(self, parameters: dict[str, Any]) -> None:
         try:
             self.connection = psycopg.connect(autocommit=True, context=_ADAPTERS, **parameters)
         except psycopg.Error as error:
             raise _as_failure(error) from None
+        except UnicodeError:
+            raise StorageFailure("the database's host is not a valid name") from None
+        self.link = _socket_of(self.connection)
         self._cursor = psycopg.RawCursor(self.connection)
         self.search = PostgresSearch(self)
-        self.script(_SESSION)
+
+    def close(self) -> None:
+        self.connection.close()
+        self.link.close()
 
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
         try:
@@ -135,11 +179,7 @@ class PostgresEngine:
     shared = True
 
     def __init__(self, url: str, node_id: str) -> None:
-        try:
-            self._parameters: dict[str, Any] = _CLIENT_DEFAULTS | conninfo_to_dict(url)
-        except psycopg.Error:
-            # The URL is not repeated: it may hold a password.
-            raise SetupError("`database` must look like postgresql://USER:PASSWORD@HOST:5432/NAME") from None
+        self._parameters = _parameters_of(url)
         self._node_id = node_id
         self._writer = ThreadPoolExecutor(1, "postgres-writer")
         self._readers = ThreadPoolExecutor(_READERS, "postgres-reader")
@@ -148,42 +188,57 @@ class PostgresEngine:
         self._on_news: Callable[[], None] = lambda: None
         self._leads = False
         self._reunion_ends = 0.0
+        self._write_numbers = count(1)
+        self._closed = False
+        self._watch_links: list[socket.socket] = []
 
     async def open(self) -> None:
         # The schema's number keeps the locks and notifications of several systems in one database apart.
-        query = "SELECT oid::int FROM pg_namespace WHERE nspname = current_schema()"
+        query = "SELECT oid::int, getdatabaseencoding() FROM pg_namespace WHERE nspname = current_schema()"
         found = await self.read(lambda sql: sql.execute(query))
         if not found:
             raise SetupError("the database user's search_path names no schema that exists")
-        self._system: int = found[0][0]
+        [(self._system, encoding)] = found
+        if encoding != "UTF8":
+            raise SetupError(
+                f"the database's encoding is {encoding}; use one made with `createdb -E UTF8 -T template0`"
+            )
         self._name = f"mapnode_{self._system & 0xFFFFFFFF}"
+        self._lock = (
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({self._system}, {_WRITE_LOCK})"
+        )
+        await self._run(self._writer, self._lock, lambda sql: sql.script(_COMMITS))
         try:
             self._watcher = asyncio.create_task(self._watch(await self._open_watch()))
         except psycopg.Error as error:
             raise _as_failure(error) from None
 
     async def close(self) -> None:
+        self._closed = True
+        impatience = asyncio.get_running_loop().call_later(_CLOSING_SECONDS, self._sever_all)
         if self._watcher is not None:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
         for pool in (self._writer, self._readers):
             await asyncio.to_thread(pool.shutdown)
+        impatience.cancel()
         for sql in self._connections.values():
-            sql.connection.close()
+            sql.close()
 
     def watch(self, on_news: Callable[[], None]) -> None:
         self._on_news = on_news
 
     async def write(self, work: Callable[[Sql], T]) -> T:
+        number = next(self._write_numbers)
         begin = (
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({self._system}, {_WRITE_LOCK});"
-            f"NOTIFY {self._name}, '{self._node_id}'; SELECT pg_current_xact_id()::text"
+            f"{self._lock}; NOTIFY {self._name}, '{self._node_id}';"
+            f"INSERT INTO last_commits VALUES ('{self._node_id}', {number}, now())"
+            " ON CONFLICT (node) DO UPDATE SET number = excluded.number, at = excluded.at"
         )
-        return await asyncio.get_running_loop().run_in_executor(self._writer, self._transact, begin, work)
+        return await self._run(self._writer, begin, work, number)
 
     async def read(self, work: Callable[[Sql], T]) -> T:
-        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-        return await asyncio.get_running_loop().run_in_executor(self._readers, self._transact, begin, work)
+        return await self._run(self._readers, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", work)
 
     async def back_up_before_migration(self) -> None:
         def copy(sql: Sql) -> None:
@@ -207,24 +262,35 @@ class PostgresEngine:
         names = [(row[0] or "").partition(" ") for row in await self.read(lambda sql: sql.execute(query))]
         return {node_id for system, _, node_id in names if system == self._name} | {self._node_id}
 
+    async def _run(
+        self, pool: ThreadPoolExecutor, begin: str, work: Callable[[PostgresSql], T], write_number: int = 0
+    ) -> T:
+        return await asyncio.get_running_loop().run_in_executor(pool, self._transact, begin, work, write_number)
+
+    def _sever_all(self) -> None:
+        _sever(*self._watch_links, *(sql.link for sql in list(self._connections.values())))
+
     # On the threads
 
     def _own_connection(self, *, fresh: bool = False) -> PostgresSql:
+        if self._closed:
+            raise StorageFailure("the node is stopping")
         thread = threading.get_ident()
         if fresh and thread in self._connections:
-            self._connections.pop(thread).connection.close()
+            self._connections.pop(thread).close()
         if thread not in self._connections:
             self._connections[thread] = PostgresSql(self._parameters)
+            self._connections[thread].script(_SESSION)
         return self._connections[thread]
 
-    def _transact(self, begin: str, work: Callable[[Sql], T]) -> T:
+    def _transact(self, begin: str, work: Callable[[PostgresSql], T], write_number: int) -> T:
         sql = self._own_connection()
         try:
-            began = sql.script(begin)
+            sql.script(begin)
         except StorageFailure:
             # A connection that lay idle through a restart of the server finds out only now.
             sql = self._own_connection(fresh=True)
-            began = sql.script(begin)
+            sql.script(begin)
         try:
             result = work(sql)
         except BaseException:
@@ -234,22 +300,18 @@ class PostgresEngine:
         try:
             sql.script("COMMIT")
         except StorageFailure as failure:
-            if began and not self._was_committed(began[0][0], failure):
+            if write_number and not self._was_committed(write_number, failure):
                 raise
         return result
 
-    def _was_committed(self, transaction: str, failure: StorageFailure) -> bool:
+    def _was_committed(self, write_number: int, failure: StorageFailure) -> bool:
         """The link broke during a commit, which may have gone through all the same."""
         deadline = time.monotonic() + _OUTCOME_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                [(status,)] = self._own_connection(fresh=True).execute("SELECT pg_xact_status(?::xid8)", [transaction])
-                if status != "in progress":
-                    return bool(status == "committed")
-            except psycopg.errors.InvalidParameterValue:
-                return False  # The server crashed before it had written anything of it.
-            except StorageFailure:
-                pass
+        # Once the lock is ours, the transaction has ended one way or the other.
+        query = f"SET lock_timeout = '1s'; {self._lock}; SELECT number FROM last_commits WHERE node = '{self._node_id}'"
+        while time.monotonic() < deadline and not self._closed:
+            with suppress(StorageFailure), closing(self._own_connection(fresh=True)) as sql:
+                return sql.script(query) == [(write_number,)]
             time.sleep(0.1)
         raise OutcomeUnknown(str(failure))
 
@@ -258,19 +320,38 @@ class PostgresEngine:
     async def _open_watch(self) -> psycopg.AsyncConnection[Row]:
         parameters: dict[str, Any] = self._parameters | {"application_name": f"{self._name} {self._node_id}"}
         connection = await psycopg.AsyncConnection.connect(autocommit=True, **parameters)
-        await connection.execute(f"{_SESSION}; LISTEN {self._name}".encode())
-        await self._try_to_lead(connection)
+        patience = f"SET idle_session_timeout = {int(1500 * _SILENCE_SECONDS)}"
+        try:
+            with self._answer_due(connection):
+                await connection.execute(f"{_SESSION}; {patience}; LISTEN {self._name}".encode())
+            await self._try_to_lead(connection)
+        except BaseException:
+            await connection.close()
+            raise
         return connection
 
     async def _try_to_lead(self, connection: psycopg.AsyncConnection[Row]) -> None:
         query = "SELECT true" if self._leads else f"SELECT pg_try_advisory_lock({self._system}, {_LEADER_LOCK})"
-        self._leads = await (await connection.execute(query.encode())).fetchone() == (True,)
+        with self._answer_due(connection):
+            self._leads = await (await connection.execute(query.encode())).fetchone() == (True,)
+
+    @contextmanager
+    def _answer_due(self, connection: psycopg.AsyncConnection[Row]) -> Iterator[None]:
+        """If the server does not answer even this, nobody is left waiting for it."""
+        with _socket_of(connection) as link:
+            self._watch_links = [link]
+            timer = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._sever_all)
+            try:
+                yield
+            finally:
+                timer.cancel()
 
     async def _watch(self, connection: psycopg.AsyncConnection[Row]) -> None:
-        while True:
+        # psycopg turns a cancellation into an error of its own if the link breaks meanwhile.
+        while not self._closed:
             try:
                 async with connection:
-                    while True:
+                    while not self._closed:
                         self._on_news()  # Now and then unasked, in case a hint was lost.
                         async for notice in connection.notifies(timeout=_WATCH_SECONDS):
                             if notice.payload != self._node_id:
@@ -279,9 +360,10 @@ class PostgresEngine:
             except psycopg.Error as error:
                 logger.warning("the connection to the database was lost: %s", _as_failure(error))
             self._leads, self._reunion_ends = False, float("inf")
-            while connection.closed:
+            while connection.closed and not self._closed:
                 self._on_news()
                 await asyncio.sleep(_WATCH_SECONDS)
                 with suppress(psycopg.Error):
                     connection = await self._open_watch()
             self._reunion_ends = time.monotonic() + _REUNION_SECONDS
+        await connection.close()
