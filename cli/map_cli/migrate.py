@@ -23,11 +23,13 @@ def migrate(
 
     rows = asyncio.run(_migrate(data_folder(data), database))
     output.note(f"Copied and verified {rows} rows. Start each node with `mapnode serve --database URL`.")
+    output.note("From now on back up with pg_dump: `mapnode backup` would save the old SQLite file.")
 
 
 async def _migrate(folder: Path, database: str) -> int:
     from functools import partial
 
+    from msgspec import structs
     from rich.console import Console
     from rich.progress import Progress
 
@@ -43,7 +45,9 @@ async def _migrate(folder: Path, database: str) -> int:
     target = create_engine(database, folder, "migration")
     from map_server.storage.moving import move
 
-    source = Node(folder, *read_settings(folder, None, {"host": "127.0.0.1", "database": None}))
+    settings, extensions = read_settings(folder, None, {"host": "127.0.0.1"})
+    # The environment or mapnode.toml may name the new database already.
+    source = Node(folder, structs.replace(settings, database=None), extensions)
     async with source.opened():
         try:
             with setup_errors("PostgreSQL"), Progress(console=Console(stderr=True), transient=True) as bar:

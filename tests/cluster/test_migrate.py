@@ -1,9 +1,11 @@
 import asyncio
 
+import apsw
 import pytest
 
 from map_server.backup import restore
 from tests.compatibility.fixtures import FEATURES_FILE, HERE, SETTINGS, feature
+from tests.memory.support import MockModels, contents, embedded
 from tests.support.process import mapnode
 
 
@@ -17,3 +19,44 @@ async def test_every_features_data_moves_from_sqlite(start_node, tmp_path, datab
     node = await start_node(folder=folder, database=database, **SETTINGS)
     for name in (folder / FEATURES_FILE).read_text().split():
         await feature(name).check(node)
+
+
+async def test_memories_move_with_their_vectors(start_node, open_engine, database):
+    notes = ["the car broke down", "see the doctor", 'NULL {"a\\b"}, ліки 医生 ✓', "..."]
+    queries = ["automobile", "physician", "ліки", "医生", "null"]
+
+    async def answers(node):
+        ada, bob = await node.join("ada"), await node.join("bob")
+        if not (await ada.memory.stats()).total:
+            await ada.memory.forget([await ada.memory.store("a forgotten car")])
+            await ada.memory.store_many({"content": note, "share_with": ["bob"]} for note in notes)
+        await embedded(ada)
+        return [contents(await agent.memory.query(query))[0] for agent in (ada, bob) for query in queries]
+
+    with MockModels() as models:
+        old = await start_node(database=None, memory=models.openai)
+        assert await answers(old) == (expected := [*notes[:2], *[notes[2]] * 3] * 2)
+        await old.close()
+        await (await open_engine(database)).write(lambda sql: sql.define("CREATE TABLE unrelated (n BIGINT)"))
+        await asyncio.to_thread(mapnode, "migrate", "--data", old.folder, env={"MAPNODE_DATABASE": database})
+        models.requests.clear()
+
+        assert await answers(await start_node(folder=old.folder, database=database, memory=models.openai)) == expected
+        assert not {text for *_, body in models.requests for text in body["input"]} & set(notes)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("CREATE TABLE search_history (query TEXT)", "knows the table search_history"),
+        ("INSERT INTO facts VALUES ('odd', 'a' || char(0))", "nothing was kept"),
+    ],
+)
+async def test_what_cannot_move_is_named_and_nothing_is_kept(start_node, open_engine, database, change, cause):
+    old = await start_node(database=None)
+    await old.close()
+    apsw.Connection(str(old.folder / "node.db")).execute(change).connection.close()
+    failed = await asyncio.to_thread(mapnode, "migrate", "--data", old.folder, "--database", database, check=False)
+
+    assert failed.returncode == 1 and cause in failed.stderr and "Traceback" not in failed.stderr
+    assert await (await open_engine(database)).read(lambda sql: sql.execute("SELECT 1 FROM tokens")) == []

@@ -3,10 +3,12 @@
 import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 
 import apsw
+import psycopg
 from msgspec import json, msgpack
 
 from map_server.problems import SetupError
@@ -18,6 +20,8 @@ from map_server.storage.search import Embedding
 Progress = Callable[[int, int], None]
 
 _SEARCH_TABLES = ("search_terms", "search_vectors")
+# What SQLite's search keeps beside those two. FTS5's own tables are listed as `shadow`, not as `table`.
+_DERIVED_TABLES = {"search_signs"}
 _VECTORS_AT_ONCE = 256
 _TERMS = """
     SELECT document.rowid, coalesce(found.terms, '') FROM search_terms AS document
@@ -38,6 +42,9 @@ def move(source_file: Path, progress: Progress, target: Sql) -> int:
     source = apsw.Connection(str(source_file))
     try:
         return _Move(source, target, progress).run()
+    except (psycopg.Error, apsw.Error) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"the copy failed, and nothing was kept: {cause}") from None
     finally:
         source.close()
 
@@ -50,9 +57,10 @@ class _Move:
         self._done = 0
 
     def run(self) -> int:
-        tables = self._target.tables()
-        ours = self._source.execute("SELECT name FROM pragma_table_list WHERE schema = 'main' AND type = 'table'")
-        if unknown := {name for (name,) in ours if not name.startswith(("sqlite_", "search_"))} - set(tables):
+        listed = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual')"
+        names = {name for (name,) in self._source.execute(listed) if not name.startswith("sqlite_")}
+        tables = sorted(names - _DERIVED_TABLES)
+        if unknown := set(tables) - set(self._target.tables()):
             raise SetupError(
                 f"no installed extension knows the table {min(unknown)}; install it, so that nothing is lost"
             )
@@ -77,27 +85,35 @@ class _Move:
         select = f'SELECT {columns} FROM "{table}"'
         self._target.script(f'DELETE FROM "{table}"')  # What the migrations put there.
         self._copy(f'"{table}" ({columns})', self._source.execute(select))
-        with self._target.connection.cursor("copied") as copied:
-            copied.itersize = 64
-            if _digest(self._counted(copied.execute(select.encode()))) != _digest(self._source.execute(select)):
-                raise SetupError(f"the copy of {table} differs from the original; nothing was kept")
+        self._verify(table, select, self._source.execute(select))
 
     def _copy_terms(self) -> None:
         """Both engines index the same terms, and FTS5 can list them."""
         self._source.execute("CREATE VIRTUAL TABLE temp.each_term USING fts5vocab(main, search_terms, instance)")
-        self._copy("search_terms", self._source.execute(_TERMS))
+
+        def rows() -> Iterator[Row]:
+            return ((key, terms.split(" ") if terms else []) for key, terms in self._source.execute(_TERMS))
+
+        self._copy("search_terms", rows())
+        self._verify("search_terms", "SELECT key, terms FROM search_terms", rows())
 
     def _copy_vectors(self) -> None:
-        rows = self._counted(self._source.execute(_VECTORS))
-        while batch := list(islice(rows, _VECTORS_AT_ONCE)):
-            for model in {row[1] for row in batch}:
-                # SQLite keeps eight bits for each dimension. Their scale changes no cosine.
-                embeddings = [
-                    Embedding(key, json.decode(spaces), array("f", array("b", vector).tolist()).tobytes())
-                    for key, its_model, spaces, vector in batch
-                    if its_model == model
-                ]
-                self._target.search.set_vectors(model, embeddings)
+        def rows() -> Iterator[Row]:
+            # SQLite keeps eight bits for each dimension. Their scale changes no cosine.
+            for key, model, spaces, vector in self._source.execute(_VECTORS):
+                yield key, model, json.decode(spaces), array("b", vector).tolist()
+
+        for model, its_rows in groupby(self._counted(rows()), itemgetter(1)):
+            embeddings = (Embedding(key, spaces, array("f", vector).tobytes()) for key, _, spaces, vector in its_rows)
+            while batch := list(islice(embeddings, _VECTORS_AT_ONCE)):
+                self._target.search.set_vectors(model, batch)
+        self._verify("search_vectors", "SELECT key, model, spaces, vector::int[] FROM search_vectors", rows())
+
+    def _verify(self, table: str, select: str, original: Iterable[Row]) -> None:
+        with self._target.connection.cursor("copied") as copied:
+            copied.itersize = 64
+            if _digest(self._counted(copied.execute(select.encode()))) != _digest(original):
+                raise SetupError(f"the copy of {table} differs from the original; nothing was kept")
 
     def _copy(self, into: str, rows: Iterable[Row]) -> None:
         with self._target.connection.cursor().copy(f"COPY {into} FROM STDIN".encode()) as copy:

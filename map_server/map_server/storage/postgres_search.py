@@ -1,14 +1,17 @@
-"""Search on PostgreSQL: its full-text index, and pgvector if that is installed.
+"""Search on PostgreSQL: an inverted index of terms, and pgvector if that is installed.
 
-Each term is indexed behind the number of its space, as in SQLite. Vectors are stored as plain arrays, so nothing is
-lost while the extension is missing: searches go by text alone until it is there.
+Each term is indexed behind the number of its space, as in SQLite, and in an array, since a tsvector ends at 1 MB.
+Vectors are stored as plain arrays too, so nothing is lost while the extension is missing: searches go by text alone
+until it is there.
 """
 
 from __future__ import annotations
 
+import logging
 from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import TYPE_CHECKING
 
 from msgspec import json
@@ -18,13 +21,18 @@ if TYPE_CHECKING:
     from map_server.storage.search import Document, Embedding
 
 _TABLES = """
-CREATE TABLE search_terms (key BIGINT PRIMARY KEY, terms tsvector NOT NULL);
-CREATE INDEX ON search_terms USING gin (terms);
+CREATE TABLE search_terms (key BIGINT PRIMARY KEY, terms text[] COLLATE "C" NOT NULL);
+-- Each term of each query is compared with all of the pending list, which by default grows to 4 MB.
+CREATE INDEX ON search_terms USING gin (terms) WITH (gin_pending_list_limit = 64);
 CREATE TABLE search_vectors (
     key BIGINT PRIMARY KEY, model BIGINT NOT NULL, spaces BIGINT[] NOT NULL, vector real[] NOT NULL
 );
-CREATE INDEX ON search_vectors USING gin (spaces);
-DO $$ BEGIN CREATE EXTENSION IF NOT EXISTS vector; EXCEPTION WHEN OTHERS THEN NULL; END $$
+CREATE INDEX ON search_vectors USING gin (spaces) WITH (gin_pending_list_limit = 64);
+-- A database has an extension once, so it goes where other systems' schemas can see it too, if there is such a place.
+DO $$ BEGIN
+    IF 'public' = ANY(current_schemas(false)) THEN CREATE EXTENSION IF NOT EXISTS vector SCHEMA public;
+    ELSE CREATE EXTENSION IF NOT EXISTS vector; END IF;
+EXCEPTION WHEN OTHERS THEN NULL; END $$
 """
 # Up to this many vectors are compared one by one, which is exact, and quicker than a filtered walk of the index.
 _FEW_VECTORS = 4096
@@ -39,6 +47,13 @@ def _written(vector: bytes) -> str:
     return "{" + json.encode(array("f", vector).tolist()).decode()[1:-1] + "}"
 
 
+@cache
+def _warn_once_of_missing_pgvector() -> None:
+    logging.getLogger("mapnode.postgres").warning(
+        "memory is searched by text alone: install pgvector 0.8 or later, and run `CREATE EXTENSION vector`"
+    )
+
+
 class PostgresSearch:
     def __init__(self, sql: PostgresSql) -> None:
         self._sql = sql
@@ -50,7 +65,7 @@ class PostgresSearch:
     def add(self, documents: Sequence[Document]) -> None:
         terms = [" ".join(f"{space}x{term}" for space in spaces for term in terms) for _, spaces, terms in documents]
         self._sql.execute(
-            "INSERT INTO search_terms SELECT key, array_to_tsvector(string_to_array(terms, ' '))"
+            "INSERT INTO search_terms SELECT key, string_to_array(terms, ' ')"
             " FROM unnest(?::bigint[], ?::text[]) AS new (key, terms)",
             ([document.key for document in documents], terms),
         )
@@ -66,7 +81,8 @@ class PostgresSearch:
             (model, list(keys), ["{" + ",".join(map(str, each)) + "}" for each in spaces], [*map(_written, vectors)]),
         )
         index = f"search_vectors_{model}"
-        if self._can_compare() and self._sql.execute("SELECT to_regclass(?) IS NULL", [index])[0][0]:
+        exists = "SELECT to_regclass(quote_ident(current_schema()) || '.' || ?) IS NOT NULL"
+        if self._can_compare() and not self._sql.execute(exists, [index])[0][0]:
             # Of the signs alone, because rows are inserted under the write lock, and this index takes them quickest.
             signs = _signs("vector", len(vectors[0]) // 4)
             self._sql.script(
@@ -80,9 +96,9 @@ class PostgresSearch:
     def postings(self, spaces: Sequence[int], terms: Sequence[str]) -> list[list[int]]:
         if not spaces:
             return [[] for _ in terms]
-        matches = [" | ".join(f"'{space}x{term}'" for space in spaces) for term in terms]
+        matches = [" ".join(f"{space}x{term}" for space in spaces) for term in terms]
         rows = self._sql.execute(
-            "SELECT ARRAY(SELECT key FROM search_terms WHERE terms @@ wanted::tsquery)"
+            "SELECT ARRAY(SELECT key FROM search_terms WHERE terms && string_to_array(wanted, ' '))"
             " FROM unnest(?::text[]) WITH ORDINALITY AS each (wanted, place) ORDER BY place",
             [matches],
         )
@@ -128,4 +144,6 @@ class PostgresSearch:
                     " AND string_to_array(extversion, '.')::int[] >= '{0,8}'"
                 )
             )
+        if not self._has_pgvector:
+            _warn_once_of_missing_pgvector()
         return self._has_pgvector
