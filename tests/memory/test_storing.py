@@ -129,6 +129,7 @@ async def test_an_empty_filter_forgets_nothing(ada, empty):
     assert contents(await ada.memory.recent()) == ["keep"]
 
 
+@pytest.mark.sqlite_only
 async def test_forgetting_leaves_no_trace(start_node, models):
     node = await start_node(memory=models.openai)
     ada = await node.join("ada")
@@ -145,6 +146,7 @@ async def test_forgetting_leaves_no_trace(start_node, models):
     assert not [file for file in node.folder.glob("node.db*") if b"zq7secret" in file.read_bytes()]
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize("how", ["expiry", "forgetting"])
 async def test_disk_space_comes_back(start_node, how):
     node = await start_node(memory=NO_EMBEDDER | {"short_seconds": 0.1 if how == "expiry" else 0.0})
