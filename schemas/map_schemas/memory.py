@@ -241,6 +241,7 @@ class Exported(_Params, kw_only=True):
 
     Attributes:
         principal: Who gets `agent_id` if that id is unused where the memory is imported.
+        reader_principals: The same for each agent in `share_with`.
         expires_at: Unset, its tier's lifetime starts at the import.
     """
 
@@ -259,6 +260,7 @@ class Exported(_Params, kw_only=True):
     expires_at: Moment | None = None
     metadata: JsonObject | None = None
     share_with: Annotated[list[Share], Meta(max_length=64)] | None = None
+    reader_principals: dict[Id, Id] | None = None
     attachments: Attachments | None = None
     superseded_by: Id | None = None
     folded: bool = False

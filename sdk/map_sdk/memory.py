@@ -66,6 +66,8 @@ class Memory(Namespace):
         idempotency_key: str | None = None,
     ) -> list[str]:
         """Store all of the items or none. Each is a text, or a mapping of `content` and the options of `store`."""
+        if isinstance(items, str | Mapping):
+            raise TypeError("`store_many` takes a list of items; for one, use `store`")
         listed = [{"content": item} if isinstance(item, str) else item for item in items]
         params = {"items": listed, "agent_id": agent_id, "idempotency_key": idempotency_key or secrets.token_hex(12)}
         return (await self._call(wire.STORE_MANY, params)).ids

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.memory.support import NO_EMBEDDER, contents, eventually
 
 TALK = [
@@ -49,12 +51,24 @@ async def test_duplicates_merge_and_different_facts_do_not(ada, bob):
         "Bob owes Ada ten euros",
         "The balance is -5",
         "The balance is 5",
+        "Bob owes the bank five hundred euros",
+        "Bob owes the bank five hundred thousand euros",
+        "Eve is head of sales in Oslo",
+        "Eve is former head of sales in Oslo",
+        "The key is aBc1",
+        "The key is ABC1",
+        "The limit is 5 MB",
+        "The limit is 5 Mb",
+        "Il a péché",
+        "Il a pêché",
+        {"a": {"b": 1}, "c": 2},
+        {"a": {"b": 1, "c": 2}},
     ]
-    await ada.memory.store_many(merged + kept)
+    await ada.memory.store_many({"content": content} for content in merged + kept)
     await ada.memory.store(kept[0], share_with=["bob"])
 
     assert (await ada.memory.consolidate()).merged == 2
-    assert contents(await ada.memory.recent())[::-1] == [*kept, kept[0]]
+    assert contents(await ada.memory.recent(100))[::-1] == [*kept, kept[0]]
 
 
 async def test_old_short_memories_fold_and_forgetting_one_takes_the_summary_along(ada):
@@ -79,3 +93,36 @@ async def test_consolidation_runs_on_a_schedule_for_each_owner_apart(start_node)
         ids = await agent.memory.store_many(OLD_TALK)
         [summary] = await eventually(agent.memory.recent, lambda items: len(items) == 1)
         assert summary.meta["folded"] == ids
+
+
+async def test_forgetting_many_folded_memories_brings_none_of_them_back(ada):
+    await ada.memory.store_many({"content": f"item {n}", "tier": "short", "created_at": 0} for n in range(300))
+    assert (await ada.memory.consolidate()).folded == 300
+
+    assert await ada.memory.forget(tier="short") == 306
+    assert await ada.memory.recent() == []
+
+
+@pytest.mark.parametrize("along", [0, 1])
+async def test_forgetting_a_summary_brings_back_its_remaining_sources(ada, along):
+    ids = await ada.memory.store_many(OLD_TALK)
+    summaries = (await ada.memory.consolidate()).summaries
+
+    assert await ada.memory.forget([*summaries, *ids[:along]]) == 1 + along
+    assert contents(await ada.memory.recent())[::-1] == TALK[along:]
+
+
+@pytest.mark.parametrize("folded", [5, [5, None, "\0"], "own"])
+async def test_a_memory_that_poses_as_a_summary_brings_nothing_back(ada, folded):
+    old = await ada.memory.store("old")
+    posing = {"kind": "summary", "metadata": {"folded": [old] if folded == "own" else folded}}
+    assert await ada.memory.forget(await ada.memory.store("new", supersedes=old, **posing)) == 1
+    assert await ada.memory.recent() == []
+
+
+async def test_no_summary_goes_on_quoting_a_superseded_memory(ada):
+    ids = await ada.memory.store_many(OLD_TALK)
+    await ada.memory.consolidate()
+
+    await ada.memory.store_many({"content": f"correction {n}", "supersedes": ids[n]} for n in (1, 3))
+    assert contents(await ada.memory.recent())[::-1] == [*TALK[::2], "correction 1", "correction 3"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from map_cli import memory_files
 from map_handlers.memory.documents import split_document
-from map_schemas.errors import AlreadyExists, QuotaExceeded
+from map_schemas.errors import AlreadyExists, InvalidParams, PermissionDenied, QuotaExceeded
 from map_server.problems import SetupError
 from tests.memory.support import NO_EMBEDDER, contents
 from tests.support.process import mapnode
@@ -87,3 +87,34 @@ async def test_a_document_that_would_multiply_its_metadata_past_the_limit_is_ref
     with pytest.raises(QuotaExceeded, match="divide"):
         await ada.memory.ingest("# Part\ntext\n" * 5000, source="big.md", metadata={"note": "x" * 500_000})
     assert (await ada.memory.stats()).total == 0
+
+
+@pytest.mark.parametrize("change", [{"content": "two"}, {"agent_id": "bob"}])
+async def test_import_does_not_skip_another_memory_of_the_same_id(node, change):
+    admin, first = await node.admin(), {"id": "1", "agent_id": "ada", "content": "one"}
+    with pytest.raises(InvalidParams, match="another owner or content") as refused:
+        await admin.call("x-memory/import", {"items": [first, first | change]})
+    assert refused.value.details["item"] == 1
+
+    assert (await admin.call("x-memory/import", {"items": [first, first]}))["imported"] == 1
+    with pytest.raises(InvalidParams, match="another owner or content"):
+        await admin.call("x-memory/import", {"items": [first | change]})
+
+
+@pytest.mark.parametrize("name", ["ada", "bob"])
+async def test_import_gives_nothing_to_another_principals_agent_of_the_same_name(start_node, node, name):
+    token = await node.token("lab")
+    ada, _ = await node.join("ada", token=token), await node.join("bob", token=token)
+    await ada.memory.store("secret", share_with=["bob"])
+    exported = {"items": (await (await node.admin()).call("x-memory/export"))["items"]}
+    taken, unused = await start_node(memory=NO_EMBEDDER), await start_node(memory=NO_EMBEDDER)
+
+    namesake = await taken.join(name)
+    with pytest.raises(PermissionDenied, match="not to 'lab'"):
+        await (await taken.admin()).call("x-memory/import", exported)
+    assert await namesake.memory.recent() == []
+
+    await (await unused.admin()).call("x-memory/import", exported)
+    with pytest.raises(AlreadyExists):
+        await unused.join(name)
+    assert contents(await (await unused.join(name, token=await unused.token("lab"))).memory.recent()) == ["secret"]

@@ -125,3 +125,23 @@ async def test_another_family_stores_for_a_scope_in_its_own_transaction(node, ad
 
     [item] = await ada.memory.query("ship")
     assert (item.content, item.tier, item.expires_at) == ("ship on Monday", "long", None)
+
+
+async def test_a_message_for_one_role_is_not_the_whole_scopes_memory(node, ada, bob):
+    await ada.create_scope("team", metadata={"remember": True})
+    await ada.join("team")
+    await node.wire_agent("boss", role="lead", scopes=["team"])
+
+    for sender in (ada, bob):
+        await sender.send({"role": "lead", "within": "team"}, "for the lead")
+    assert await ada.memory.recent() == []
+
+
+async def test_a_long_message_is_remembered_as_its_text(node, ada):
+    await ada.create_scope("team", metadata={"remember": True})
+    await ada.join("team")
+    text = "рядок\nзвіт " * 9000
+    await (await node.wire_agent("raw", scopes=["team"])).call("map/send", to={"scope": "team"}, payload=text)
+
+    [item] = await ada.memory.query("звіт")
+    assert item.meta["truncated"] and text.startswith(item.content) and len(item.content) > 30_000

@@ -163,3 +163,15 @@ async def test_disk_space_comes_back(start_node, how):
         assert await ada.memory.forget(tier="short") == 570
     await eventually(size, lambda used: used < empty + len("".join(texts)) / 2)
     assert (await ada.memory.stats()).total == 30
+
+
+@pytest.mark.parametrize("moment", ["1701011200000", "1701011200", "1701011200.0", "20231126T150640"])
+async def test_a_time_written_in_digits_is_read_rightly(ada, moment):
+    item = await ada.memory.get(await ada.memory.store("x", created_at=moment))
+    assert item.created_at == datetime(2023, 11, 26, 15, 6, 40, tzinfo=UTC)
+
+
+@pytest.mark.parametrize("one", ["hello", {"content": "hello"}])
+async def test_one_item_is_not_taken_for_many(ada, one):
+    with pytest.raises(TypeError, match="list of items"):
+        await ada.memory.store_many(one)

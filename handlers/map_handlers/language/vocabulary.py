@@ -5,10 +5,11 @@ def _listed(*languages: str) -> frozenset[str]:
     return frozenset(word for language in languages for word in language.split())
 
 
-NEGATIONS = _listed(
-    "no not never none nor neither without cannot cant dont doesnt didnt isnt arent wasnt werent wont wouldnt shouldnt",
-    "couldnt hasnt havent hadnt не ні ніколи без немає нет ни никогда nicht kein keine nie ohne pas jamais sans ne",
-    "nunca sin nao sem non mai senza niet geen",
+# Words that can be added to a statement without making it another. Most cannot: "former", "rarely", "thousand".
+FILLERS = _listed(
+    "actually again already also always currently definitely indeed just now please really still too very",
+    "вже дійсно дуже завжди зараз знову також теж всегда действительно очень сейчас снова также тоже уже",
+    "auch immer jetzt sehr wirklich aussi déjà maintenant toujours très vraiment ahora muy siempre también",
 )
 
 STOP_WORDS = _listed(

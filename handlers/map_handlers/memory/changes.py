@@ -116,10 +116,10 @@ async def forget(call: Call, params: wire.ForgetParams) -> wire.Forgotten:
         raise InvalidParams("`forget` needs `ids` or a filter, and no part of it may be empty")
     selection, count = await rights.owned(call, params), 0
     if params.ids:
-        keys = await call.store.read(reading.owned_by_id, selection, params.ids)
+        ids = await call.store.read(reading.owned_by_id, selection, params.ids)
     else:
-        keys = [row.key for row in await call.store.read(reading.owned, selection, 2**62)]
-    for some in in_groups(keys, _FORGOTTEN_AT_ONCE):
+        ids = [row.id for row in await call.store.read(reading.owned, selection, 2**62)]
+    for some in in_groups(ids, _FORGOTTEN_AT_ONCE):
         count += await call.store.write(writing.forget, some)
     return wire.Forgotten(True, count)
 

@@ -5,12 +5,12 @@ Only memories that agree in owner, readers, namespace and channel are ever combi
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from unicodedata import normalize
 
 from msgspec import json, structs
 
 from map_handlers import summaries
-from map_handlers.language.vocabulary import NEGATIONS
-from map_handlers.language.words import fold
+from map_handlers.language.vocabulary import FILLERS
 from map_handlers.memory import reading, writing
 from map_handlers.memory.records import Draft, Record, draft
 from map_handlers.memory.selection import Selection
@@ -47,7 +47,7 @@ class _Survey:
         if record.tier == "short" and record.created_at <= self.old_before:
             self.foldable[place].append(key)
         words = _words(record)
-        if not words or (record.channel_id and len(words) < _SHORTEST_DUPLICATE_TURN):
+        if not words or (record.channel_id and len(record.text.split()) < _SHORTEST_DUPLICATE_TURN):
             return
         alike = (place, record.kind, record.tier, record.author, json.encode(record.metadata or {}, order="sorted"))
         mine = (record.created_at, key)
@@ -86,15 +86,25 @@ def _survey_page(reader: Reader, owner: Selection, survey: _Survey, after: Seque
 
 
 def _words(record: Record) -> tuple[str, ...]:
-    words = (word.lstrip(_OPENING).rstrip(_CLOSING) for word in record.text.split())
+    if not isinstance(record.content, str):  # In JSON, all of the structure counts.
+        return ("", json.encode(record.content, order="sorted").decode())
+    text = normalize("NFC", record.content.lower() if record.content.isupper() else record.content)
+    words = [word.lstrip(_OPENING).rstrip(_CLOSING) for word in text.split()]
     # A capital "A" names something, as in "plan A".
-    return tuple(fold(word) for n, word in enumerate(words) if word and (word if n else word.lower()) not in _ARTICLES)
+    return tuple(
+        _plain(word) for n, word in enumerate(words) if word and (word if n else word.lower()) not in _ARTICLES
+    )
+
+
+def _plain(word: str) -> str:
+    """Case counts in what is no ordinary word, such as a key, a path or "MB"."""
+    return word.lower() if word.isalpha() and (word.istitle() or (word.isupper() and len(word) > 2)) else word
 
 
 def _less_one_word(words: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     """What an earlier memory may say, if this one is to add a word to it and not contradict it."""
     for index, word in enumerate(words if len(words) in _NEAR_LENGTHS else ()):
-        if word.isalpha() and word not in NEGATIONS:
+        if word in FILLERS:
             yield words[:index] + words[index + 1 :]
 
 

@@ -22,6 +22,7 @@ class Owned(NamedTuple):
     owner: int
     seq: int
     key: int
+    id: str
 
 
 def records(reader: Reader, keys: Sequence[int]) -> Iterator[Record]:
@@ -105,7 +106,7 @@ def owned(reader: Reader, selection: Selection, limit: int, after: Sequence[int]
     condition, (first, seq) = selection.condition, after[:2] or (0, 0)
     for owner in sorted(owner for owner in selection.spaces(reader).ids if owner >= first):
         rows = reader.all(
-            f"SELECT owner, seq, key FROM memories WHERE owner = ? AND seq > ? AND {condition.sql}"
+            f"SELECT owner, seq, key, id FROM memories WHERE owner = ? AND seq > ? AND {condition.sql}"
             " ORDER BY seq LIMIT ?",
             *(owner, seq if owner == first else 0, *condition.values, limit - len(found)),
         )
@@ -115,9 +116,9 @@ def owned(reader: Reader, selection: Selection, limit: int, after: Sequence[int]
     return found
 
 
-def owned_by_id(reader: Reader, selection: Selection, ids: Sequence[str]) -> list[int]:
+def owned_by_id(reader: Reader, selection: Selection, ids: Sequence[str]) -> list[str]:
     (where, values), (marks, listed) = selection.within("owner + 0", selection.spaces(reader)), one_of(ids)
-    return reader.column(f"SELECT key FROM memories WHERE id {marks} AND {where}", *listed, *values)
+    return reader.column(f"SELECT id FROM memories WHERE id {marks} AND {where}", *listed, *values)
 
 
 def count(reader: Reader, selection: Selection, models: Iterable[int]) -> tuple[dict[Tier, int], int]:
@@ -134,7 +135,7 @@ def count(reader: Reader, selection: Selection, models: Iterable[int]) -> tuple[
     return tiers | {row[0]: row[1] for row in rows}, sum(row[2] for row in rows)
 
 
-def write_cursor(row: Sequence[int]) -> str:
+def write_cursor(row: Sequence[object]) -> str:
     return f"{row[0]}:{row[1]}"
 
 

@@ -19,6 +19,8 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 # As milliseconds this is 1973, and as seconds the year 5138.
 _SMALLEST_MILLIS = 1e11
+# Read as ISO 8601, "1701011200000" would be in January 1701.
+_UNIX_TIME = re.compile(r"[0-9]{9,}(\.[0-9]+)?")
 # A term that occurs this often is indexed again behind this mark, which is all that ranking needs of its count.
 REPEATS = {2: "²", 4: "⁴"}
 
@@ -165,7 +167,7 @@ def to_datetime(millis: int) -> datetime:
 def to_millis(moment: Moment | datetime, field: str = "") -> int:
     try:
         if isinstance(moment, str):
-            moment = datetime.fromisoformat(moment)
+            moment = float(moment) if _UNIX_TIME.fullmatch(moment) else datetime.fromisoformat(moment)
         if isinstance(moment, datetime):
             millis = ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MILLISECOND
         else:

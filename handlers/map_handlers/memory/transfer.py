@@ -10,7 +10,7 @@ from map_handlers.memory.selection import Selection
 from map_handlers.memory.settings import MemorySettings
 from map_handlers.memory.writing import Batch
 from map_schemas import memory as wire
-from map_schemas.errors import InvalidParams
+from map_schemas.errors import InvalidParams, PermissionDenied
 from map_schemas.memory import Exported, Share
 from map_server.directory.records import load_agent, load_scope
 from map_server.extension import Call, Extension
@@ -47,6 +47,7 @@ def _exported(reader: Reader, keys: list[int]) -> Iterator[Exported]:
         return audience.to_wire() if lives else Share(scope=audience.space)
 
     for key, record in zip(keys, reading.records(reader, keys), strict=True):
+        readers = {each.agent_id: principal_of(each.agent_id) for each in record.shared if each.agent_id}
         yield Exported(
             id=record.id,
             agent_id=record.owner.agent_id,
@@ -63,6 +64,7 @@ def _exported(reader: Reader, keys: list[int]) -> Iterator[Exported]:
             expires_at=None if record.expires_at is None else to_datetime(record.expires_at).isoformat(),
             metadata=record.metadata,
             share_with=list(map(named, record.shared)) or None,
+            reader_principals={agent: principal for agent, principal in readers.items() if principal} or None,
             attachments=reading.attachments_of(reader, key, record),
             superseded_by=record.superseded_by,
             folded=record.folded,
@@ -71,7 +73,7 @@ def _exported(reader: Reader, keys: list[int]) -> Iterator[Exported]:
 
 @part.handles(wire.IMPORT)
 async def import_(call: Call, params: wire.ImportParams) -> wire.Imported:
-    batch, pace, now, prefix = Batch(), Pace(), now_ms(), new_id("mem")
+    batch, pace, now, prefix = Batch(imported=True), Pace(), now_ms(), new_id("mem")
     intake, settings = call.node.service(Intake), call.node.service(MemorySettings)
     missing: set[str] = set()
 
@@ -88,8 +90,11 @@ async def import_(call: Call, params: wire.ImportParams) -> wire.Imported:
         with naming_item(position):
             if (item.agent_id is None) == (item.scope is None):
                 raise InvalidParams("a memory needs an `agent_id` or a `scope`, and not both")
-            if item.agent_id and await rights.known_agent(call, item.agent_id) is None:
-                batch.claims.setdefault(item.agent_id, item.principal or rights.DEFAULT_PRINCIPAL)
+            if item.agent_id:
+                await _reserve(call, batch, item.agent_id, item.principal)
+            for share in item.share_with or ():
+                if share.agent:
+                    await _reserve(call, batch, share.agent, (item.reader_principals or {}).get(share.agent))
             expiry = item.expires_at
             record = Record(
                 id=item.id or f"{prefix}{position:04x}",
@@ -112,3 +117,14 @@ async def import_(call: Call, params: wire.ImportParams) -> wire.Imported:
         await pace.breathe()
     imported = await intake.commit(batch)
     return wire.Imported(imported, len(params.items) - imported, sorted(missing))
+
+
+async def _reserve(call: Call, batch: Batch, agent_id: str, principal: str | None) -> None:
+    """An owner's or a reader's id must not be, or become, that of another principal's agent."""
+    agent = await rights.known_agent(call, agent_id)
+    holder = agent.principal if agent else batch.claims.setdefault(agent_id, principal or rights.DEFAULT_PRINCIPAL)
+    if principal not in (None, holder):
+        raise PermissionDenied(
+            f"the agent {agent_id!r} belongs to principal {holder!r} here, not to {principal!r};"
+            " if it is the same agent, change the principal that the line names"
+        )

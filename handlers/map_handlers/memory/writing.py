@@ -12,7 +12,7 @@ from map_handlers.memory.reading import files_of
 from map_handlers.memory.records import Audience, Draft, Record, decode_record, document_of, draft
 from map_handlers.memory.settings import MemorySettings
 from map_schemas.agents import Profile
-from map_schemas.errors import MapError, NotFound, PermissionDenied, QuotaExceeded
+from map_schemas.errors import InvalidParams, MapError, NotFound, PermissionDenied, QuotaExceeded
 from map_schemas.memory import Tier
 from map_server.directory.records import AgentRecord, ScopeRecord, load_agent, save_agent
 from map_server.ids import new_id
@@ -31,11 +31,13 @@ class Batch:
     Attributes:
         claims: Agent ids that were unused, each with the principal that is to have it.
         supersedes: For a new memory's id, the ids that it replaces.
+        imported: The caller chose the ids, so one that is taken may be another memory's.
     """
 
     drafts: list[Draft] = field(default_factory=list)
     claims: dict[str, str] = field(default_factory=dict)
     supersedes: dict[str, list[str]] = field(default_factory=dict)
+    imported: bool = False
     size: int = 0
 
     def add(self, memory: Draft) -> None:
@@ -102,28 +104,43 @@ def store(tx: Transaction, batches: list[Batch]) -> list[int | MapError]:
     ids = [(each.record.id,) for batch in batches for each in batch.drafts]
     known = {found for (found,) in tx.bulk("SELECT id FROM memories WHERE id IN (VALUES {rows})", ids)}
     outcomes: list[int | MapError] = []
-    accepted: list[Draft] = []
-    replaced: list[tuple[list[int], str]] = []
+    accepted: dict[str, Draft] = {}
+    replaced: list[tuple[Record, list[str]]] = []
     for batch in batches:
         fresh = {each.record.id: each for each in reversed(batch.drafts) if each.record.id not in known}
+        replacing = [(fresh[new].record, old) for new, old in batch.supersedes.items() if new in fresh]
         try:
-            replacing = [
-                (_own_keys(tx, fresh[new].record.owner, old), new)
-                for new, old in batch.supersedes.items()
-                if new in fresh
-            ]
+            for successor, old in replacing:
+                _own_keys(tx, successor.owner, old)
+            if batch.imported:
+                _refuse_other_memories(tx, batch.drafts, accepted)
             claim(tx, batch.claims)
         except MapError as refusal:
             outcomes.append(refusal)
             continue
         known.update(fresh)
-        accepted += reversed(fresh.values())
+        accepted.update(reversed(fresh.items()))
         replaced += replacing
         outcomes.append(len(fresh))
-    insert(tx, accepted)
-    for keys, successor in replaced:
-        supersede(tx, keys, successor)
+    insert(tx, list(accepted.values()))
+    for successor, old in replaced:  # Keys are looked up anew, since superseding can move a summary's sources.
+        supersede(tx, _own_keys(tx, successor.owner, old, strict=False), successor.id)
     return outcomes
+
+
+def _refuse_other_memories(reader: Reader, drafts: Sequence[Draft], accepted: dict[str, Draft]) -> None:
+    """Only the same memory may be skipped as being there already."""
+    ids = [(each.record.id,) for each in drafts]
+    rows = reader.bulk("SELECT id, record FROM memories WHERE id IN (VALUES {rows})", ids)
+    taken = {memory_id: decode_record(record) for memory_id, record in rows}
+    for position, each in enumerate(drafts):
+        mine = each.record
+        first = taken.setdefault(mine.id, accepted.get(mine.id, each).record)
+        if (first.owner.agent_id, first.content) != (mine.owner.agent_id, mine.content):
+            raise InvalidParams(
+                f"the id {mine.id!r} is a memory's that has another owner or content; change or remove `id`",
+                item=position,
+            )
 
 
 def replace_document(tx: Transaction, batch: Batch) -> int:
@@ -183,6 +200,8 @@ def supersede(tx: Transaction, keys: Sequence[int], successor: str, *, folded: b
     for each in found:
         record = structs.replace(each.record, superseded_by=successor, folded=folded)
         tx.run("UPDATE memories SET spaces = '', model = NULL, record = ? WHERE key = ?", json.encode(record), each.key)
+    # A summary must not go on quoting what has been corrected.
+    _unfold(tx, delete(tx, _summaries_of(tx, [each.record for each in found])))
 
 
 def delete(tx: Transaction, keys: Sequence[int], event: str = "memory.item.forgotten") -> list[Record]:
@@ -200,19 +219,37 @@ def delete(tx: Transaction, keys: Sequence[int], event: str = "memory.item.forgo
     return records
 
 
-def forget(tx: Transaction, keys: Sequence[int]) -> int:
-    """Delete memories, and any summary that one was folded into. That summary's other sources come back."""
+def forget(tx: Transaction, ids: Sequence[str]) -> int:
+    """Delete memories, and any summary that one was folded into. A summary's remaining sources come back.
+
+    It takes ids, because a source that comes back has a new key.
+    """
+    keys = [key for (key,) in tx.bulk("SELECT key FROM memories WHERE id IN (VALUES {rows})", [(i,) for i in ids])]
     records = delete(tx, keys)
-    count = len(records)
-    for summary_id, owner in {record.superseded_by: record.owner for record in records if record.folded}.items():
-        for summary in _load(tx, tx.column("SELECT key FROM memories WHERE id = ?", summary_id)):
-            sources = _load(tx, _own_keys(tx, owner, (summary.record.metadata or {}).get("folded", ()), strict=False))
-            files = [files_of(tx, source.key) for source in sources]
-            count += len(delete(tx, [summary.key]))
-            delete(tx, [source.key for source in sources], "")
-            restored = [structs.replace(source.record, superseded_by=None, folded=False) for source in sources]
-            insert(tx, list(map(draft, restored, files)))
-    return count
+    summaries = delete(tx, _summaries_of(tx, records))
+    _unfold(tx, [*records, *summaries])
+    return len(records) + len(summaries)
+
+
+def _summaries_of(reader: Reader, records: Iterable[Record]) -> list[int]:
+    """The keys of the summaries that these memories were folded into."""
+    owners = {record.superseded_by: record.owner for record in records if record.folded and record.superseded_by}
+    return [key for summary_id, owner in owners.items() for key in _own_keys(reader, owner, [summary_id], strict=False)]
+
+
+def _unfold(tx: Transaction, deleted: Iterable[Record]) -> None:
+    """Bring back what is still folded into any of these memories."""
+    for summary in deleted:
+        listed = (summary.metadata or {}).get("folded")
+        if summary.kind != "summary" or not isinstance(listed, list):  # Anyone may store such metadata.
+            continue
+        ids = [each for each in listed if isinstance(each, str) and "\0" not in each]
+        found = _load(tx, _own_keys(tx, summary.owner, ids, strict=False))
+        sources = [each for each in found if each.record.folded and each.record.superseded_by == summary.id]
+        files = [files_of(tx, source.key) for source in sources]
+        delete(tx, [source.key for source in sources], "")
+        restored = [structs.replace(source.record, superseded_by=None, folded=False) for source in sources]
+        insert(tx, list(map(draft, restored, files)))
 
 
 def _own_keys(reader: Reader, owner: Audience, ids: Sequence[str], *, strict: bool = True) -> list[int]:
