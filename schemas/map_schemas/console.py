@@ -20,3 +20,4 @@ class RedeemParams(Wire):
 
 ISSUE_TICKET = Method("x-console/ticket", Empty, Ticket, QUERY, "Make a ticket that signs one browser tab in.")
 REDEEM_TICKET = Method("x-console/redeem", RedeemParams, CreatedToken, ANYONE, "Exchange a ticket for a token, once.")
+SIGN_OUT = Method("x-console/sign-out", Empty, Empty, QUERY, "Revoke the caller's token, if a ticket gave it.")

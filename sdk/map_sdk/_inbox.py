@@ -53,6 +53,7 @@ class Question(Struct):
     recipients: int = 1
     asked: list[str] | None = None
     is_job: bool = False
+    confirms: bool = True  # If not, whoever asked confirms the answer.
 
     def note_sent(self, sent: SendResult) -> None:
         self.asked = [*(sent.delivered or ()), *(sent.queued or ())]
@@ -142,7 +143,8 @@ class Inbox:
         question = self.questions.get(meta.correlation_id or "") if meta.is_result else None
         if question is not None and not question.answer.done() and question.may_come_from(message.sender):
             question.answer.set_result(message)
-            self.confirm(message.id)
+            if question.confirms:
+                self.confirm(message.id)
         elif self.taker is not None and self.taker(message):
             self.confirm(message.id)
         elif not (arrival.steer and self.steer and self.steer(message)):
