@@ -42,6 +42,8 @@ async def create(
 ) -> None:
     """Form a council, and tell every agent. Prints its id."""
     params = _read_params(file) if file else {}
+    if not isinstance(params.get("metadata") or {}, dict):
+        raise typer.BadParameter(f"the `metadata` in {file} must be an object")
     given = {
         "project_name": project,
         "project_brief": brief,

@@ -195,12 +195,19 @@ class Councils(Namespace):
 
     async def release(self, council_id: str, role_name: str | None = None, *, fence: int | None = None) -> Council:
         """Give up one seat or bid, or all of them. From then on, `volunteer` leaves this council alone."""
-        self._released.add((self._system, council_id))
-        return await self._act(wire.RELEASE, council_id, {}, role_name=role_name, fence=fence)
+        # Noted first, since the vacancy's announcement can overtake the reply.
+        newly = {(self._system, council_id)} - self._released
+        self._released |= newly
+        try:
+            return await self._act(wire.RELEASE, council_id, {}, role_name=role_name, fence=fence)
+        except (NotSeated, InvalidParams):
+            self._released -= newly
+            raise
 
-    async def dismiss(self, council_id: str, role_name: str) -> Council:
-        """As the convener, empty a seat."""
-        return await self._call(wire.RELEASE, {"council_id": council_id, "role_name": role_name, "dismiss": True})
+    async def dismiss(self, council_id: str, role_name: str, *, fence: int | None = None) -> Council:
+        """As the convener, empty a seat. With `fence`, only if that seating still stands."""
+        params = {"council_id": council_id, "role_name": role_name, "fence": fence, "dismiss": True}
+        return await self._call(wire.RELEASE, params)
 
     # Working together
 

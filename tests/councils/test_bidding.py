@@ -103,3 +103,15 @@ async def test_bids_outlast_a_restart_and_those_that_are_withdrawn_do_not_count(
         pass
     assert (await extra.councils.claim(council_id, "b")).status == "accepted"
     await reaches(extra, council_id, "active")
+
+
+async def test_a_bidder_that_gets_no_seat_is_told(node):
+    winner, loser = await node.join("winner"), await node.join("loser")
+    council_id = (await winner.councils.create("Launch", core_roles=["a"], bidding_seconds=2)).council_id
+    await loser.councils.claim(council_id, "a", confidence=0.1)
+    await winner.councils.claim(council_id, "a", confidence=0.9)
+    assert await message_of(loser, "council.outbid") == {
+        "type": "council.outbid",
+        "council_id": council_id,
+        "open_roles": [],
+    }

@@ -58,3 +58,9 @@ async def test_the_manuals_examples_run(node, monkeypatch):
     await node.restart(councils={"templates": "templates.toml"})
     formed = await (await node.client()).councils.create("Story", "A lawsuit.")
     assert formed.open_roles == ["editor", "reporter", "lawyer"]
+
+
+async def test_a_file_whose_metadata_is_no_object_is_refused_by_cause(node, tmp_path):
+    (file := tmp_path / "council.json").write_text('{"project_name": "Launch", "metadata": "x"}')
+    done = await council(node, "create", "--file", file, "--tag", "shared", check=False)
+    assert done.returncode == 2 and "`metadata`" in done.stderr

@@ -100,3 +100,16 @@ async def test_a_remote_lease_follows_presence_and_exposure(systems):
     async with convener.subscribe(event_types=["council.role.vacated"]) as events:
         await expose(home, {"scopes": {"expose": "none"}}, "away")
         assert (await events.next(20)).data["agent_id"] == "map://away/stays"
+
+
+async def test_a_peer_that_is_shown_a_council_later_is_told_once(systems):
+    home, away = systems
+    convener, guest = await home.client(), await away.join("guest")
+    created = [
+        await convener.councils.create(name, core_roles=["a"], metadata={"tags": [name]})
+        for name in ("shared", "later", "last")
+    ]
+    for count, council in enumerate(created, 1):
+        tags = [each.project_name for each in created[:count]]
+        await expose(home, {**TAGGED, "scopes": {"expose": "tagged", "tags": tags}}, "away")
+        assert (await message_of(guest, "council.opportunity"))["council_id"] == council.council_id

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from map_handlers.councils import upkeep
 from map_schemas.councils import HIDDEN
 from map_schemas.errors import MapError
 from map_sdk import InvalidParams, NotFound, PermissionDenied, QuotaExceeded, ScopeNotFound
@@ -223,3 +224,24 @@ async def test_the_scope_cannot_be_squatted_or_lost(node):
     await (await node.admin()).delete_scope(council.scope_id)
     seat = await squatter.councils.claim("c", "b")
     assert await until(lambda: agent.members(seat.scope_id)) == ["agent", "squatter"]
+
+
+async def test_a_new_agent_of_a_holders_id_does_not_act_on_its_lease(start_node, monkeypatch):
+    monkeypatch.setattr(upkeep, "_SWEEP_SECONDS", 3600)  # It comes back before the lapse is noticed.
+    node = await start_node()
+    council_id, [first] = await seated(node, ["a"])
+    await first.unregister()
+    second = await node.join("a")
+    with pytest.raises(NotSeated):
+        await second.councils.submit(council_id, "plan", "one", fence=1)
+    assert (await second.councils.claim(council_id, "a")).fence == 2
+    assert (await second.councils.submit(council_id, "plan", "one", fence=2)).version == 1
+
+
+async def test_a_dismissal_with_a_stale_fence_spares_the_next_holder(node):
+    council_id, [convener, first] = await seated(node, ["a", "b"])
+    await first.councils.release(council_id)
+    seat = await (await node.join("next")).councils.claim(council_id, "b")
+    with pytest.raises(NotSeated, match="stale"):
+        await convener.councils.dismiss(council_id, "b", fence=seat.fence - 1)
+    assert holders(await convener.councils.dismiss(council_id, "b", fence=seat.fence)) == {"a": "a"}

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from map_sdk import PermissionDenied, connect
-from map_sdk.councils import Assessment, ModelAssessor
+from map_sdk.councils import Assessment, ModelAssessor, NotSeated
 from tests.councils.support import holders, message_of, reaches
 from tests.support.wire import until
 
@@ -168,3 +168,14 @@ async def test_a_model_assesses_and_the_skills_stand_in_when_it_cannot(node, mod
     path, authorization, body = model.requests[0]
     assert (path, authorization, body["model"]) == ("/v1/chat/completions", "Bearer key", "small")
     assert json.loads(body["messages"][1]["content"])["project"]["brief"] == "A brief."
+
+
+async def test_a_refused_release_does_not_end_the_volunteering(node):
+    holder, spare = await node.join("holder"), await node.join("spare", role="a")
+    council_id = (await holder.councils.create("Launch", core_roles=["a"])).council_id
+    await holder.councils.claim(council_id, "a")
+    volunteer = await spare.councils.volunteer()
+    with pytest.raises(NotSeated):
+        await spare.councils.release(council_id)
+    await holder.councils.release(council_id)
+    assert (await volunteer.next(20)).role_name == "a"

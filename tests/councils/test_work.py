@@ -187,3 +187,36 @@ async def test_the_convener_and_operators_read_the_work_and_others_see_only_the_
     ]
     for reader, seen in ((holder, public + private), (convener, public + private), (outsider, public)):
         assert [event.type for event in await events_of(reader, *public, *private)] == seen
+
+
+async def test_a_repeated_proposal_with_another_artifact_or_deadline_is_refused(node):
+    council_id, [agent] = await seated(node, ["a"])
+    plan, other = [(await agent.councils.submit(council_id, name, "one")).ucxl_address for name in ("plan", "other")]
+    terms = {"proposal_id": "p", "artifact": plan.partition("?")[0], "deadline": "2125-01-01T00:00:00Z"}
+    first = await agent.councils.propose(council_id, "Adopt", **terms)
+    later = await agent.councils.submit(council_id, "plan", "two")
+    assert await agent.councils.propose(council_id, "Adopt", **terms) == first
+    for changed in ({"artifact": other}, {"artifact": later.ucxl_address}, {"artifact": None}, {"deadline": 60}):
+        with pytest.raises(AlreadyExists):
+            await agent.councils.propose(council_id, "Adopt", **terms | changed)
+
+
+async def test_a_council_has_a_limit_of_open_votes(node):
+    council_id, [agent] = await seated(node, ["a"])
+    opened = [await agent.councils.propose(council_id, "Ship") for _ in range(100)]
+    with pytest.raises(QuotaExceeded, match="100 open"):
+        await agent.councils.propose(council_id, "Ship")
+    await agent.councils.vote(council_id, opened[0].proposal_id, "yes")
+    assert (await agent.councils.propose(council_id, "Ship")).status == "open"
+
+
+async def test_the_archive_lasts_for_ever_and_is_not_much_larger_than_the_artifact(start_node):
+    node = await start_node()
+    await node.restart(memory={"embedder": {"kind": "none"}, "long_seconds": 3600})
+    council_id, [agent] = await seated(node, ["a"])
+    text = "".join(f"{'#' * level} {'word ' * 39}\n" for level in range(1, 6)) + "###### x\n" * 500 + "flamingo"
+    await agent.councils.submit(council_id, "outline", text)
+    found = await agent.memory.query("word x flamingo", limit=100)
+    assert {each.expires_at for each in found} == {None}
+    assert any("flamingo" in each.content for each in found)
+    assert sum(len(each.content) for each in found) < 2 * len(text)

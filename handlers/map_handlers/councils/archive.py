@@ -16,12 +16,17 @@ from map_handlers.memory.records import Audience, Draft, Record, draft
 from map_server.ids import new_id
 
 _MOST_PASSAGES = 64
+_MOST_SECTIONS = 4096
 
 
 def passages(heading: str, description: str | None, content: object) -> list[str]:
     """Text or JSON in parts that each make sense alone."""
     text, form = (content, "markdown") if isinstance(content, str) else (" ".join(_texts(content)), "text")
-    sections = [*filter(None, [description]), *(section.text for section in split_document(text, form, len(text)))]
+    parts = split_document(text, form, _MOST_SECTIONS)
+    # Each section repeats the headings above it, which can make a text of little else a hundred times as long.
+    if len(parts) == _MOST_SECTIONS or sum(len(part.heading) for part in parts) > 2 * len(text):
+        parts = split_document(text, "text", len(text))
+    sections = [*filter(None, [description]), *(part.text for part in parts)]
     step = len(sections) // _MOST_PASSAGES + 1
     return ["\n\n".join([heading, *sections[start : start + step]]) for start in range(0, len(sections) or 1, step)]
 
@@ -37,7 +42,6 @@ def keep(change: Change, prepared: list[Draft], **metadata: object) -> None:
     placing = {
         "owner": Audience(scope.key, scope.scope.id),
         "created_at": now,
-        "expires_at": change.context.memory.expiry("long", now),
         "metadata": {"council_id": change.record.id, **metadata},
     }
     records = [structs.replace(each.record, **placing) for each in prepared]

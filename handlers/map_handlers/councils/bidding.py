@@ -58,7 +58,9 @@ def seat_the_best(change: Change, started_at: int) -> None:
         claim = json.decode(tx.value(statement, council.council_id, agent_id, role_name), type=Claim)
         seats.assign(change, seats.find(council, role_name), claim)
     tx.run("DELETE FROM council_bids WHERE council = ?", council.council_id)
-    if council.open_roles and not change.record.is_overdue(tx.now):
+    for agent_id in sorted(presence.keys() - change.record.holders):
+        change.notify(agent_id, "council.outbid", {"open_roles": council.open_roles})
+    if change.record.is_calling(tx.now):
         change.call_for_claims()
 
 

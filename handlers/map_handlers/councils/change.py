@@ -10,9 +10,8 @@ from typing import NamedTuple
 from msgspec import Raw, json, structs
 
 from map_handlers.councils import records
-from map_handlers.councils.records import STANDINGS, TRANSITIONS, CouncilRecord
+from map_handlers.councils.records import STANDINGS, TRANSITIONS, CouncilRecord, Lease
 from map_handlers.councils.settings import CouncilSettings
-from map_handlers.memory.settings import MemorySettings
 from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
 from map_schemas.councils import CouncilClosed, NotSeated, Opportunity, Seat, SeatedParams
 from map_schemas.errors import MapError
@@ -37,14 +36,12 @@ class Context(NamedTuple):
     node_id: str
     node_settings: Settings
     settings: CouncilSettings
-    memory: MemorySettings
     peers: Peers
     next_message_id: Callable[[], str]
 
     @classmethod
     def of(cls, node: Node) -> Context:
-        settings = node.service(CouncilSettings), node.service(MemorySettings)
-        return cls(node.id, node.settings, *settings, node.router.peers, node.router.next_id)
+        return cls(node.id, node.settings, node.service(CouncilSettings), node.router.peers, node.router.next_id)
 
 
 class Change:
@@ -68,11 +65,17 @@ class Change:
     def seats_of(self, agent_id: str) -> list[Seat]:
         return [seat for seat in self.council.seats if seat.agent_id == agent_id]
 
+    def outlived_leases(self, agent_id: str) -> list[Lease]:
+        """Those of an earlier agent of this id, which has gone so lately that its lapse is yet to be noticed."""
+        held = [lease for lease in self.record.leases.values() if lease.agent_id == agent_id]
+        agent = load_agent(self.tx, agent_id) if held else None
+        return [lease for lease in held if agent and agent.created_at != lease.registered_at]
+
     def require_seats(self, agent_id: str, params: SeatedParams) -> list[Seat]:
         """The agent's seats that the call may be made from; at least one."""
         self.require_live()
         seats = [seat for seat in self.seats_of(agent_id) if params.role_name in (None, seat.role_name)]
-        if not seats:
+        if not seats or self.outlived_leases(agent_id):
             what = f"the seat {params.role_name!r}" if params.role_name else "a seat"
             raise NotSeated(f"{agent_id!r} does not hold {what} in council {self.record.id!r}")
         if not (fenced := [seat for seat in seats if params.fence in (None, seat.fence)]):
@@ -100,8 +103,14 @@ class Change:
         self.record.calls += 1
         self.tx.run("DELETE FROM council_told WHERE council = ?", self.record.id)
         self.emit("council.opportunity.announced", open_roles=self.council.open_roles)
+        self.tell_peers()
+
+    def tell_peers(self) -> None:
+        """Send the opportunity to the peers that may see it and have not had the present call."""
+        statement = "INSERT INTO council_told VALUES (?, ?, ?) ON CONFLICT DO NOTHING RETURNING agent"
         for system in self.context.peers.systems_exposed_to(self.record.tags):
-            self.context.peers.post(self.tx, system, Opportunity.of(self.council), _GUARANTEED)
+            if self.tx.one(statement, self.record.id, *peer_listener(system)):
+                self.context.peers.post(self.tx, system, Opportunity.of(self.council), _GUARANTEED)
 
     # Telling
 
@@ -161,6 +170,11 @@ def changing(tx: Transaction, context: Context, council_id: str, system: str | N
     require_exposed(context.peers, change.record, system)
     yield change
     change.finish()
+
+
+def peer_listener(system: str) -> tuple[str, int]:
+    """A whole peer, as the table of those that were told names it."""
+    return REMOTE_PREFIX + system, 0
 
 
 def require_exposed(peers: Peers, record: CouncilRecord, system: str | None) -> None:

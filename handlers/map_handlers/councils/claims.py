@@ -45,7 +45,7 @@ def role_taken(role_name: str, holder: str, open_roles: list[str]) -> RoleTaken:
 
 
 def _claim(change: Change, claim: Claim) -> Assignment:
-    """If it raises, it has written nothing. Repeating a claim that won succeeds, so a lost reply is safe to retry."""
+    """A refusal leaves nothing half done. Repeating a claim that won succeeds, so a lost reply is safe to retry."""
     council, agent_id = change.council, claim.agent_id
     change.require_live()
     seat = seats.find(council, claim.role_name)
@@ -53,6 +53,7 @@ def _claim(change: Change, claim: Claim) -> Assignment:
         raise role_taken(seat.role_name, seat.agent_id or "", council.open_roles)
     if not agent_id.startswith(REMOTE_PREFIX) and (state := agents.require(change.tx, agent_id).state) in ENDED_STATES:
         raise Terminated(f"agent {agent_id!r} has {state}")
+    seats.lapse_outlived(change, agent_id)
     if seat.agent_id == agent_id:
         workspace.join_scope(change, agent_id)  # It may have left.
         return Assignment.of(council, seat)

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from functools import cache
 
-from map_handlers.councils.change import Context, changing
+from map_handlers.councils.change import Context, changing, peer_listener
 from map_handlers.councils.records import Standing
 from map_schemas.agents import ENDED_STATES
 from map_schemas.councils import Opportunity
@@ -29,6 +30,7 @@ class Herald:
         self._new_calls: set[str] = set()
         self._arrivals: set[str] = set()
         self._due = asyncio.Event()
+        self._shown_to: dict[tuple[str, int], list[str]] = {}
 
     def note(self, standing: Standing) -> None:
         before = self._calling.get(standing.council_id)
@@ -59,6 +61,21 @@ class Herald:
                 self._due.set()
             except Exception:
                 logger.exception("an opportunity could not be announced")
+
+    async def tell_new_peers(self) -> None:
+        """A peer may be linked, or shown a council, long after its call went out."""
+        node, calling = self._node, self._calling
+        exposed_to = cache(lambda *tags: node.router.peers.systems_exposed_to([*tags]))
+        shown_to = {(each.council_id, each.call): exposed_to(*each.tags) for each in calling.values()}
+        changed: dict[tuple[str, ...], list[str]] = {}
+        for (council_id, call), systems in shown_to.items():
+            if systems and systems != self._shown_to.get((council_id, call)):
+                changed.setdefault(tuple(systems), []).append(council_id)
+        for audience, council_ids in changed.items():
+            untold = await node.store.read(_untold, council_ids, [*map(peer_listener, audience)])
+            for council_id in filter(untold.get, council_ids):
+                await node.store.write(_tell_peers, Context.of(node), council_id)
+        self._shown_to = shown_to
 
     async def _announce(self, new_calls: set[str], arrivals: set[str]) -> None:
         node, calling = self._node, dict(self._calling)
@@ -107,8 +124,14 @@ def _untold(reader: Reader, council_ids: Iterable[str], listeners: list[Listener
 def _tell(tx: Transaction, context: Context, council_id: str, listeners: list[Listener]) -> None:
     """Send the opportunity to those that have not had the present call."""
     with changing(tx, context, council_id) as change:
-        if not change.council.open_roles or change.record.is_overdue(tx.now):
+        if not change.record.is_calling(tx.now):
             return
         rows = [(council_id, *each) for each in listeners]
         if untold := tx.bulk("INSERT INTO council_told VALUES {rows} ON CONFLICT DO NOTHING RETURNING agent", rows):
             change.send([agent_id for (agent_id,) in untold], {"broadcast": True}, Opportunity.of(change.council))
+
+
+def _tell_peers(tx: Transaction, context: Context, council_id: str) -> None:
+    with changing(tx, context, council_id) as change:
+        if change.record.is_calling(tx.now):
+            change.tell_peers()

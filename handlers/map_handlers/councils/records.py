@@ -123,6 +123,9 @@ class CouncilRecord(Struct):
     def is_overdue(self, now: int) -> bool:
         return self.council.status == "forming" and to_millis(self.council.formation_deadline) <= now
 
+    def is_calling(self, now: int) -> bool:
+        return bool(self.council.open_roles) and not self.is_overdue(now)
+
     def standing(self) -> Standing:
         council = self.council
         moments = [council.bidding_until, council.formation_deadline if council.status == "forming" else None]

@@ -86,6 +86,11 @@ def lapse(tx: Transaction, context: Context, council_id: str, suspects: list[Lea
             _vacate(change, lapsed, "lapsed")
 
 
+def lapse_outlived(change: Change, agent_id: str) -> None:
+    if leases := change.outlived_leases(agent_id):
+        _vacate(change, [find(change.council, lease.role_name) for lease in leases], "lapsed")
+
+
 def _vacate(change: Change, seats: list[Seat], reason: VacancyReason) -> None:
     for seat in seats:
         lease = change.record.leases.pop(seat.role_name)

@@ -17,6 +17,7 @@ from map_server.ids import now_ms
 from map_server.node import Node
 
 _SWEEP_SECONDS = 0.1
+_PEER_SECONDS = 1
 
 part = Extension("councils")
 
@@ -32,6 +33,7 @@ async def run(node: Node) -> AsyncIterator[None]:
     node.directory.agent_listeners.extend((herald.note_agent, clock.note_agent))
     node.spawn(herald.run())
     node.every(_SWEEP_SECONDS, Homecomings(node).sweep)
+    node.every(_PEER_SECONDS, herald.tell_new_peers)
     node.every(_SWEEP_SECONDS, clock.sweep)
     yield
 

@@ -8,9 +8,12 @@ from map_handlers.councils.records import deadline_of, to_millis
 from map_handlers.listings import Listing
 from map_schemas import councils as wire
 from map_schemas.councils import AlreadyVoted, Ballot, NotSeated, Outcome, Proposal, Tally, VoteClosed
-from map_schemas.errors import AlreadyExists, NotFound
+from map_schemas.errors import AlreadyExists, NotFound, QuotaExceeded
 from map_server.ids import new_id
 from map_server.storage.transaction import Reader
+
+# They may all close in one transaction, which holds up every other write.
+_MOST_OPEN = 100
 
 
 class _Stored(Struct):
@@ -28,10 +31,12 @@ def propose(change: Change, agent_id: str, params: wire.ProposeParams) -> Propos
     seat = change.require_seats(agent_id, params)[0]
     proposal_id = params.proposal_id or new_id("proposal")
     if known := _find(tx, council.council_id, proposal_id):
-        asked = ("title", "description", "quorum", "threshold", "abstentions", "close_early")
-        if known.proposed_by != agent_id or any(getattr(known, name) != getattr(params, name) for name in asked):
+        if known.proposed_by != agent_id or not _repeats(params, known):
             raise AlreadyExists(f"the `proposal_id` {proposal_id!r} is taken, and a vote's terms cannot be changed")
         return known
+    statement = "SELECT count(*) FROM council_proposals WHERE council = ? AND status = 'open'"
+    if tx.value(statement, council.council_id) >= _MOST_OPEN:
+        raise QuotaExceeded(f"council {council.council_id!r} has its limit of {_MOST_OPEN} open votes")
     proposal = Proposal(
         proposal_id=proposal_id,
         council_id=council.council_id,
@@ -64,6 +69,18 @@ def propose(change: Change, agent_id: str, params: wire.ProposeParams) -> Propos
         if holder != agent_id:
             change.notify(holder, "council.proposal", about)
     return proposal
+
+
+def _repeats(params: wire.ProposeParams, known: Proposal) -> bool:
+    """An artifact's address without a version meant the one that was the latest then."""
+    asked = ("title", "description", "quorum", "threshold", "abstentions", "close_early")
+    if params.artifact and known.artifact:
+        given, pinned = map(addresses.parse_artifact, (params.artifact, known.artifact))
+        same_artifact = given in (pinned, (*pinned[:2], None))
+    else:
+        same_artifact = params.artifact == known.artifact
+    same_deadline = params.deadline is None or to_millis(params.deadline) == to_millis(known.deadline)
+    return same_artifact and same_deadline and all(getattr(known, name) == getattr(params, name) for name in asked)
 
 
 def vote(change: Change, agent_id: str, params: wire.VoteParams) -> Proposal:
