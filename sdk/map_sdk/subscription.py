@@ -14,7 +14,7 @@ from map_schemas import events as wire
 from map_schemas.base import Wire
 from map_schemas.errors import InvalidParams, MapError
 from map_sdk._channel import Channel
-from map_sdk.errors import ConnectionLost, Timeout
+from map_sdk._stream import Stream
 
 _ACKNOWLEDGE_EVERY = 250
 _decode_event = json.Decoder(wire.Event, float_hook=float).decode
@@ -29,12 +29,14 @@ class Arrived(Wire, gc=False):
     event: Raw
 
 
-class Subscription:
+class Subscription(Stream[wire.Event]):
     """Iterate over it. If events were lost for good, one of type `subscription.overflow` says so.
 
     Attributes:
         cursor: The last event that was read. Keep it, and pass it as `replay_from` to go on in another process.
     """
+
+    _item = "event"
 
     def __init__(self, channel: Channel, params: wire.SubscribeParams, by_id: dict[str, Subscription]) -> None:
         self.cursor: str | None = None
@@ -46,15 +48,6 @@ class Subscription:
         self._unread: deque[Arrived] = deque()
         self._changed = asyncio.Event()
         self._ended: Exception | None = None
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> wire.Event:
         while not self._unread:
@@ -69,16 +62,6 @@ class Subscription:
         if event.type != wire.OVERFLOW:
             self.cursor = event.id
         return event
-
-    async def next(self, timeout: float | None = None) -> wire.Event:
-        """The next event. Raises Timeout if none comes in `timeout` seconds."""
-        try:
-            async with asyncio.timeout(timeout):
-                return await anext(self)
-        except TimeoutError:
-            raise Timeout(f"no event came in {timeout} s") from None
-        except StopAsyncIteration:
-            raise ConnectionLost("the subscription is closed") from None
 
     async def close(self) -> None:
         self._end(None)

@@ -18,7 +18,7 @@ part = Extension("scopes")
 async def create(call: Call, params: wire.CreateParams) -> wire.ScopeResult:
     if params.parent is not None:
         call.node.access.find_scope(call.caller, params.parent)
-    record = await call.store.write(scopes.create, call.node.settings.limits, call.actor, params, call.node.settings)
+    record = await call.store.write(scopes.create, call.node.settings, call.actor, params)
     return wire.ScopeResult(record.scope)
 
 

@@ -30,7 +30,7 @@ def open_scope(tx: Transaction, context: Context, council: Council) -> ScopeReco
         visibility="members",
         message_visibility="members",
     )
-    record = scopes.create(tx, context.node_settings.limits, Actor(SYSTEM, SYSTEM, "", context.node_id), params)
+    record = scopes.create(tx, context.node_settings, Actor(SYSTEM, SYSTEM, "", context.node_id), params)
     council.scope_id = record.scope.id
     return record
 

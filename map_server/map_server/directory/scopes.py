@@ -17,7 +17,7 @@ from map_server.directory.records import (
 )
 from map_server.ids import new_id
 from map_server.rules import rules_of
-from map_server.settings import Limits, Settings
+from map_server.settings import Settings
 from map_server.storage.transaction import Reader, Transaction
 
 _DEFAULTS = {
@@ -41,10 +41,8 @@ def require(reader: Reader, scope_id: str) -> ScopeRecord:
     return record
 
 
-def create(
-    tx: Transaction, limits: Limits, actor: Actor, params: CreateParams, settings: Settings | None = None
-) -> ScopeRecord:
-    size = len(json.encode(params))
+def create(tx: Transaction, settings: Settings, actor: Actor, params: CreateParams) -> ScopeRecord:
+    size, limits = len(json.encode(params)), settings.limits
     if size > limits.record_bytes:
         raise QuotaExceeded(f"the scope would take {size} bytes with its metadata; the limit is {limits.record_bytes}")
     if params.scope_id and load_scope(tx, params.scope_id):
@@ -110,9 +108,9 @@ def join_at_registration(
                 put_in(tx, record, agent)
 
 
-def _joins_unasked(record: ScopeRecord, agent: AgentRecord, settings: Settings | None) -> bool:
+def _joins_unasked(record: ScopeRecord, agent: AgentRecord, settings: Settings) -> bool:
     """Sharing a scope can open an agent to others, so a stranger's scope does not take in one that guards itself."""
-    rules = rules_of(settings, agent.profile) if settings else agent.profile.permission_overrides
+    rules = rules_of(settings, agent.profile)
     return agent.principal == record.principal or (agent.profile.visibility in (None, "public") and rules is None)
 
 
