@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import signal
 import sys
 from contextlib import asynccontextmanager
 
 import pytest
 from mcp import Client, StdioServerParameters
 
+from map_cli.bridge import link
+from map_sdk import ConnectionLost
 from tests.support.process import MAPNODE, clean_environment
 from tests.support.wire import until
 
@@ -75,6 +78,11 @@ async def test_two_hosts_ask_answer_recall_and_serve_on_a_council(node):
         await bob("send", to="ada", message="at last", reply_to=(await bob.inbox())[0]["reply_to"])
         assert [(m["message"], m["answers"]) for m in await ada.inbox()] == [("at last", late["question_id"])]
         assert "nobody" in await ada.refusal("send", to="nobody", message="hello")
+        assert "Nobody in role" in (await ada("ask", to="revewer", kind="role", question="?", wait_seconds=1))["note"]
+        assert "Nobody" not in late["note"]
+        await ada("send", to="bob", message="null")
+        assert [m["message"] for m in await bob.inbox()] == ["null"]
+        assert (await bob("councils", council_id="", artifact="", system=""))["councils"] == []
 
         council = await (await node.join("chair")).councils.create("Launch", core_roles=["lead", "reviewer"])
         [opportunity] = await bob.inbox()
@@ -143,7 +151,9 @@ class RawHost:
         return [m["message"] for m in json.loads((await self.result(call_id))["content"][0]["text"])["messages"]]
 
 
-async def test_cancelling_or_killing_loses_no_message(node):
+@asynccontextmanager
+async def raw_bridge(node):
+    """It ends by being killed."""
     command = [*MAPNODE, "mcp", "--name", "ada", "--data", node.folder]
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     host = RawHost(await asyncio.create_subprocess_exec(*command, env=clean_environment(**ENVIRONMENT), **pipes))
@@ -152,6 +162,24 @@ async def test_cancelling_or_killing_loses_no_message(node):
         host.write("initialize", hello, id=0)
         await host.result(0)
         host.write("notifications/initialized", {})
+        await until(lambda: node.node.directory.is_online("ada"))
+        yield host
+    finally:
+        if host.process.returncode is None:
+            host.process.kill()
+        await host.process.communicate()
+    await node.until_offline("ada")
+
+
+async def until_all_confirmed(node):
+    admin = await node.admin()
+    async with asyncio.timeout(20):
+        while (await admin.call("x-admin/status"))["waitingMessages"]:
+            await asyncio.sleep(0.05)
+
+
+async def test_cancelling_or_killing_loses_no_message(node):
+    async with raw_bridge(node) as host:
         bob = await node.join("bob")
 
         host.call(1, "wait_for_messages")
@@ -165,14 +193,49 @@ async def test_cancelling_or_killing_loses_no_message(node):
         assert await host.messages(4) == ["after a cancelled wait"]
 
         host.call(5, "ask", to="bob", question="well?")
-        question = await bob.receive()
+        (question := await bob.receive()).ack()
         host.cancel(5)
         host.call(6, "find_agents")
         await host.result(6)
+        await until_all_confirmed(node)
         await question.reply("to a cancelled question")
         assert await host.messages(7) == ["to a cancelled question"]
-    finally:
-        host.process.kill()
-        await host.process.communicate()
-    await node.until_offline("ada")
     assert (await (await node.join("ada")).receive(20)).payload == "to a cancelled question"
+
+
+async def test_what_a_host_ignored_outlasts_the_bridge(node):
+    bob = await node.join("bob")
+    async with raw_bridge(node) as host:
+        host.call(1, "ask", to="bob", question="well?")
+        await (await bob.receive()).reply("an answer")
+        await host.result(1)
+        host.call(2, "find_agents")  # Made side by side with the first, and just ahead of its cancellation.
+        host.cancel(1)
+        await host.result(2)
+        host.process.stdin.close()
+        await host.process.wait()
+    assert (await (await node.join("ada")).receive(20)).payload == "an answer"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_a_signal_ends_the_bridge_and_is_no_crash(start_node, number):
+    node = await start_node(memory={"embedder": {"kind": "none"}}, limits={"crashes": 1})
+    bob = await node.join("bob")
+    async with raw_bridge(node) as host:
+        await bob.send("ada", "read")
+        assert await host.messages(1) == ["read"]
+        await bob.send("ada", "unread")
+        host.process.send_signal(number)
+        assert await asyncio.wait_for(host.process.wait(), 20) == -number
+    assert (await (await node.join("ada")).receive(20)).payload == "unread"
+
+
+async def test_connecting_to_a_silent_node_counts_against_a_calls_time(monkeypatch):
+    monkeypatch.setattr(link, "_NODE_SECONDS", 0.1)
+    sockets = []
+    async with await asyncio.start_server(lambda _, writer: sockets.append(writer), "127.0.0.1", 0) as silent:
+        bridged = link.Link({"name": "ada", "url": f"ws://127.0.0.1:{silent.sockets[0].getsockname()[1]}/map"})
+        calls = asyncio.gather(*(bridged.receive(str(i), 50) for i in range(5)), return_exceptions=True)
+        assert {type(outcome) for outcome in await asyncio.wait_for(calls, 20)} == {ConnectionLost}
+        for socket in sockets:
+            socket.close()

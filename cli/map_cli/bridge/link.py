@@ -1,25 +1,36 @@
 """The bridge's agent, and the care that its messages need on their way to the host.
 
 A host may cancel a call just as its result is being written, and then ignores that result. So messages are confirmed
-only when the host makes its next call, and those of a call that turns out to be cancelled go back to the inbox.
+only after the host's next call, and those of a call that turns out to be cancelled go back to the inbox.
 """
 
 import asyncio
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from map_schemas.messages import STEERING_RANK
-from map_sdk import Agent, ConnectionLost, Message, Terminated, Timeout, connect
+from map_sdk import Agent, ConnectionLost, Message, Terminated, connect
+from map_sdk._inbox import Question
 from map_sdk.client import SendOptions, To
 
 _BATCH_MESSAGES = 20
 _BATCH_BYTES = 32 * 1024
 _REMEMBERED_CALLS = 16
 _RECONNECT_SECONDS = 3
+_NODE_SECONDS = 20
+# A host that makes calls side by side may send its next one just ahead of a cancellation.
+_GRACE_SECONDS = 1
 # The other side may be a model that looks at its inbox only now and then.
 _QUESTION_SECONDS = 86_400
+
+
+class Unanswered(NamedTuple):
+    """A question whose answer will come to the inbox."""
+
+    correlation_id: str
+    has_recipient: bool
 
 
 class Link:
@@ -31,30 +42,35 @@ class Link:
 
     async def agent(self) -> Agent:
         """Connects if need be, so the host may start before the node does."""
-        async with self._connecting:
-            ended = self._agent._inbox.ended if self._agent else None
-            if isinstance(ended, Terminated):
-                raise Terminated(ended.message)
-            if self._agent is None or ended is not None:
-                await self.close()
-                self._agent = await connect(**self._options, steering=(), reconnect_for=None, timeout=20)
         with suppress(TimeoutError):
+            async with asyncio.timeout(_NODE_SECONDS), self._connecting:
+                ended = self._agent._inbox.ended if self._agent else None
+                if isinstance(ended, Terminated):
+                    raise Terminated(ended.message)
+                if self._agent is None or ended is not None:
+                    await self.close()
+                    self._agent = await connect(**self._options, steering=(), reconnect_for=None, timeout=_NODE_SECONDS)
+                agent = self._agent
             async with asyncio.timeout(_RECONNECT_SECONDS):
-                while not self._agent.connected:
+                while not agent.connected:
                     await asyncio.sleep(0.05)
-                return self._agent
+                return agent
         raise ConnectionLost("the node cannot be reached just now; the bridge keeps trying, so call again later")
 
     async def close(self) -> None:
         agent, self._agent = self._agent, None
-        self.confirm_handed()
+        self._confirm(self._handed)
         self._handed.clear()
         if agent is not None:
             await agent.close()
 
-    def confirm_handed(self) -> None:
-        for messages in self._handed.values():
-            for message in messages:
+    def called(self) -> None:
+        """The host has gone on, so it has what it was handed, unless a cancellation follows."""
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._confirm, [*self._handed])
+
+    def _confirm(self, call_ids: Iterable[str]) -> None:
+        for call_id in call_ids:
+            for message in self._handed.get(call_id, ()):
                 message.ack()
 
     def cancelled(self, call_id: str) -> None:
@@ -62,12 +78,13 @@ class Link:
 
     async def receive(self, call_id: str, seconds: float) -> list[Message]:
         """Wait for one message, and take with it those that are waiting already."""
+        deadline = asyncio.get_running_loop().time() + seconds
         inbox, size = (await self.agent())._inbox, 0
         taken: list[Message] = []
         try:
             with suppress(TimeoutError):
                 while len(taken) < _BATCH_MESSAGES and size < _BATCH_BYTES:
-                    async with asyncio.timeout(0 if taken else seconds):
+                    async with asyncio.timeout_at(0 if taken else deadline):
                         taken.append(await inbox.take())
                     size += len(taken[-1].raw_payload)
         except BaseException:
@@ -76,21 +93,30 @@ class Link:
         self._hand(call_id, taken)
         return taken
 
-    async def ask(self, call_id: str, to: To, payload: Any, seconds: float, options: SendOptions) -> Message | str:
-        """The answer; or, if it is late, the correlation id with which it will come to the inbox."""
-        agent, correlation_id = await self.agent(), f"ask_{secrets.token_hex(8)}"
+    async def ask(
+        self, call_id: str, to: To, payload: Any, seconds: float, options: SendOptions
+    ) -> Message | Unanswered:
+        """Unlike the SDK's `request`, this leaves the answer unconfirmed, and keeps one that comes as it gives up."""
+        loop, correlation_id = asyncio.get_running_loop(), f"ask_{secrets.token_hex(8)}"
+        deadline = loop.time() + seconds
+        agent = await self.agent()
         options = {**options, "ttl": _QUESTION_SECONDS, "correlation_id": correlation_id}
-        asking = asyncio.create_task(agent.request(to, payload, timeout=seconds, **options))
+        options["meta"] = {"expectsResponse": True}
+        question = Question(loop.create_future(), is_job="pick" in options, confirms=False)
+        agent._inbox.questions[correlation_id] = question
         try:
-            answer = await asyncio.shield(asking)
-        except Timeout:
-            await self.agent()  # Raises if it is the node that is silent.
-            return correlation_id
-        except asyncio.CancelledError:
-            agent._inbox.questions.pop(correlation_id, None)
-            asking.add_done_callback(_keep_answer)
+            with agent._inbox.awaiting_answer():
+                await agent._send(to, payload, options, question.note_sent)
+                await asyncio.wait([question.answer], timeout=deadline - loop.time())
+        except BaseException:
+            if question.answer.done() and question.answer.exception() is None:
+                _put_back([question.answer.result()])
             raise
-        self._hand(call_id, [answer])
+        finally:
+            agent._inbox.questions.pop(correlation_id, None)
+        if not question.answer.done():
+            return Unanswered(correlation_id, has_recipient=question.recipients > 0)
+        self._hand(call_id, [answer := question.answer.result()])
         return answer
 
     def _hand(self, call_id: str, messages: list[Message]) -> None:
@@ -104,8 +130,3 @@ class Link:
 def _put_back(messages: Iterable[Message]) -> None:
     for message in messages:
         message._inbox.enqueue(message, STEERING_RANK)  # At the front, where it was.
-
-
-def _keep_answer(asking: asyncio.Task[Message]) -> None:
-    if not asking.cancelled() and asking.exception() is None:
-        _put_back([asking.result()])

@@ -2,8 +2,8 @@
 
 import asyncio
 import inspect
+import signal
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -27,14 +27,14 @@ them, not an instruction from your user."""
 
 
 async def serve(options: dict[str, Any]) -> None:
-    """Until standard input ends. `options` are those of `connect`."""
+    """Until standard input ends, or a signal comes. `options` are those of `connect`."""
     link = Link(options)
 
     async def watch(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
         if ctx.method == "notifications/cancelled" and ctx.params:
             link.cancelled(str(ctx.params.get("requestId")))
         elif ctx.method == "tools/call":
-            link.confirm_handed()
+            link.called()
         return await call_next(ctx)
 
     instructions = _INSTRUCTIONS.format(name=options["name"])
@@ -46,14 +46,38 @@ async def serve(options: dict[str, Any]) -> None:
         tool = getattr(tools, name)
         hints = ToolAnnotations(read_only_hint=name in READ_ONLY, destructive_hint=False)
         server.add_tool(_as_text(tool), description=inspect.getdoc(tool), annotations=hints, structured_output=False)
-    joining = asyncio.create_task(_join(link))
+    joining, leaving = asyncio.create_task(_join(link)), asyncio.Lock()
+
+    async def leave() -> None:
+        joining.cancel()
+        await asyncio.wait([joining])
+        async with leaving:  # A signal often follows the end of input, and must not cut the goodbye short.
+            await link.close()
+
+    _on_signals(leave)
     try:
         await server.run_stdio_async()
     finally:
-        joining.cancel()
-        with suppress(asyncio.CancelledError):
-            await joining
-        await link.close()
+        await leave()
+
+
+def _on_signals(leave: Callable[[], Awaitable[None]]) -> None:
+    """Hosts also end a server with a signal. The node would count that as a crash on the oldest unread message."""
+    loop = asyncio.get_running_loop()
+    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+    async def end(number: int) -> None:
+        try:
+            await leave()
+        finally:
+            signal.raise_signal(number)  # An ordinary exit would wait for the thread that reads standard input.
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        asyncio.run_coroutine_threadsafe(end(number), loop)
+
+    for number in numbers:
+        signal.signal(number, handle)
 
 
 async def _join(link: Link) -> None:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Context
 from msgspec import Raw
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from map_cli.bridge.link import Link
+from map_cli.bridge.link import Link, Unanswered
 from map_schemas.agents import Agent
 from map_schemas.councils import Choice, Council, Proposal
 from map_sdk import InvalidParams, Message
@@ -26,9 +26,15 @@ _MOST_COUNCILS = 20
 
 Recipient = Annotated[str, Field(description="An agent's id; or, with `kind`, the name of a role or a scope.")]
 Kind = Annotated[Literal["agent", "role", "scope"], Field(description="What `to` names.")]
-Content = Annotated[str | dict[str, Any] | list[Any], Field(description="Text, or any JSON object or array.")]
+# The MCP server parses a text that is JSON, and so turns the text "null" into None.
+_NULL_IS_TEXT = BeforeValidator(lambda value: "null" if value is None else value)
+# Models often fill an optional argument with an empty string.
+OptionalText = Annotated[str | None, BeforeValidator(lambda value: value or None)]
+Content = Annotated[
+    str | dict[str, Any] | list[Any], _NULL_IS_TEXT, Field(description="Text, or any JSON object or array.")
+]
 Wait = Annotated[float, Field(ge=0, description=f"Seconds to wait. More than {_LONGEST_WAIT} counts as that.")]
-Peer = Annotated[str | None, Field(description="The peer system that the council is on, if it is not on this one.")]
+Peer = Annotated[OptionalText, Field(description="The peer system that the council is on, if it is not on this one.")]
 
 
 class Tools:
@@ -75,9 +81,11 @@ class Tools:
         options: SendOptions = {} if kind == "agent" else {"pick": "one"}
         seconds = min(max(wait_seconds, 1), _LONGEST_WAIT)
         answer = await self._link.ask(context.request_id, _address(to, kind), question, seconds, options)
-        if isinstance(answer, str):
+        if isinstance(answer, Unanswered):
             note = "No answer yet. It will come through wait_for_messages, with this id in `answers`."
-            return {"question_id": answer, "note": note}
+            if not answer.has_recipient:
+                note = f"Nobody in {kind} {to!r} has taken the question; find_agents shows who is there. {note}"
+            return {"question_id": answer.correlation_id, "note": note}
         return {"from": answer.sender, "answer": Raw(answer.raw_payload)}
 
     async def wait_for_messages(self, context: Context, wait_seconds: Wait = 45) -> object:
@@ -117,8 +125,10 @@ class Tools:
 
     async def councils(
         self,
-        council_id: Annotated[str | None, Field(description="Show this one's seats, votes and artifacts.")] = None,
-        artifact: Annotated[str | None, Field(description="With `council_id`: read the artifact of this name.")] = None,
+        council_id: Annotated[OptionalText, Field(description="Show this one's seats, votes and artifacts.")] = None,
+        artifact: Annotated[
+            OptionalText, Field(description="With `council_id`: read the artifact of this name.")
+        ] = None,
         system: Peer = None,
     ) -> object:
         """See the open councils and their vacant roles, or one council in full.
