@@ -104,7 +104,8 @@ async def test_a_node_that_others_reach_wants_an_observer_or_admin_token(start_n
 async def test_a_request_that_only_looks_local_needs_a_token(node):
     statuses = {"localhost:7420": 200, "[::1]:7420": 200, "127.0.0.1": 200, "map.example.com:7420": 401}
     assert {host: (await http_get(node.port, "/metrics", Host=host))[0] for host in statuses} == statuses
-    assert (await http_get(node.port, "/metrics", **{"X-Forwarded-For": "192.0.2.1"}))[0] == 401
+    for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "x-forwarded-host", "X-Real-IP", "Via"):
+        assert (await http_get(node.port, "/metrics", **{name: "a proxy"}))[0] == 401, name
 
 
 async def test_an_async_page_that_fails_is_a_500(start_node, caplog):

@@ -15,6 +15,8 @@ from map_server.transport.http import header, presented_token, response, text_re
 
 extension = Extension("metrics")
 
+_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
+
 
 @extension.lifespan
 async def measure(node: Node) -> AsyncIterator[None]:
@@ -50,7 +52,7 @@ def _is_local(node: Node, request: Request) -> bool:
     settings = node.settings
     if not is_loopback(settings.host) or settings.behind_proxy or settings.public_url:
         return False
-    if header(request, "Forwarded") or header(request, "X-Forwarded-For"):
+    if any(name.lower().startswith(_PROXY_HEADERS) for name in request.headers):
         return False
     host = header(request, "Host") or ""
     return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])
