@@ -111,3 +111,27 @@ async def test_over_tls_the_console_and_a_page_of_an_allowed_origin_connect_and_
         assert outcomes == [["ada"], "refused"]
         await page.goto(await sign_in_link(node))
         await expect(page.locator(".card")).to_contain_text("ada")
+
+
+async def test_signing_out_revokes_the_tabs_token(page, node):
+    token = await page.evaluate("sessionStorage.getItem('mapnode.token')")
+    await button(page, "Sign out").click()
+    await page.get_by_label("Token").fill(token)
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".problem")).to_contain_text("unknown or has been revoked")
+
+
+async def test_only_the_part_of_a_value_that_is_shown_is_indented(page):
+    deep_and_wide = """async () => {
+        let value = Array(3_000_000).fill(0);
+        for (let depth = 0; depth < 120; depth++) value = [value];
+        return (await import("/console/widgets.js")).jsonText(value).length;
+    }"""
+    assert await page.evaluate(deep_and_wide) == 20_000  # The whole is longer than a string can be.
+    compare = """async (text) => {
+        const { indented, parseJson } = await import("/console/format.js");
+        const value = parseJson(text);
+        return [indented(value, 1000), JSON.stringify(value, null, 2), indented([value, value], 10)];
+    }"""
+    ours, native, cut = await page.evaluate(compare, '{"a": [1, [], {}, null, "\\n"], "b": {"c": 9223372036854775809}}')
+    assert ours == native and cut == "[\n  {\n   …"

@@ -8,7 +8,7 @@ import pytest
 from map_handlers.console import tickets
 from map_schemas.errors import AuthFailed, PermissionDenied
 from tests.support.process import mapnode
-from tests.support.wire import Refused, http_get, refused
+from tests.support.wire import Refused, http_get, refused, until
 
 
 async def ticket_of(node, token):
@@ -74,3 +74,14 @@ async def test_the_command_hands_the_browser_a_ticket_and_no_token(node, tmp_pat
 )
 async def test_only_the_consoles_own_files_are_served(node, path, status):
     assert (await http_get(node.port, path))[0] == status
+
+
+async def test_signing_out_revokes_the_token_of_a_ticket_and_no_other(node):
+    made = await redeem(node, await ticket_of(node, node.admin_token))
+    await (await node.wire(node.admin_token)).call("x-console/sign-out")
+    leaving = asyncio.ensure_future((await node.wire(made["token"])).call("x-console/sign-out"))
+    await until(lambda: all(token.info.id != made["info"]["id"] for token in node.node.tokens.by_digest.values()))
+    leaving.cancel()
+    await asyncio.gather(leaving, return_exceptions=True)  # The node closes the socket of a revoked token.
+    assert (await refused(node.wire(made["token"]))).code == AuthFailed.code
+    assert await ticket_of(node, node.admin_token)

@@ -4,10 +4,12 @@ A ticket is stored as a short-lived token with no capability that any method nee
 system, and is revoked with the token that asked for it.
 """
 
+from contextlib import suppress
+
 from map_schemas import console as wire
 from map_schemas.admin import CreatedToken, TokenInfo
 from map_schemas.base import Empty
-from map_schemas.errors import AuthError, AuthFailed, PermissionDenied
+from map_schemas.errors import AuthError, AuthFailed, NotFound, PermissionDenied
 from map_server import tokens
 from map_server.extension import Call, Extension
 from map_server.storage.transaction import Transaction
@@ -38,6 +40,16 @@ async def redeem(call: Call, params: wire.RedeemParams) -> CreatedToken:
     if ticket.capabilities != _IS_A_TICKET:
         raise AuthFailed(_SPENT)
     return await call.store.write(_exchange, ticket)
+
+
+@part.handles(wire.SIGN_OUT, exclusive=True)
+async def sign_out(call: Call, params: Empty) -> Empty:
+    token = call.connection.login.token
+    # A pasted token has no issuer and a spawned agent's has capabilities; both have other uses.
+    if token is not None and token.issuer is not None and token.capabilities is None:
+        with suppress(NotFound):  # A duplicate of the tab was quicker.
+            await call.store.write(tokens.revoke, token.info.id)
+    return Empty()
 
 
 def _exchange(tx: Transaction, ticket: tokens.Token) -> CreatedToken:

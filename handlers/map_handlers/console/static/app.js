@@ -1,7 +1,7 @@
 // The frame around the pages: signing in, navigation, the theme and the state of the link.
 import { fill, h } from "./dom.js";
 import { number, preview } from "./format.js";
-import { Link } from "./link.js";
+import { Link, sleep } from "./link.js";
 import agent from "./pages/agent.js";
 import agents from "./pages/agents.js";
 import council from "./pages/council.js";
@@ -28,6 +28,7 @@ const PAGES = new Map([
   ],
 ]);
 const MISSING = { title: "Not found", make: () => empty("graph", "There is no such page") };
+const SIGN_OUT_MS = 3000;
 const THEME = "mapnode.theme";
 
 const root = document.getElementById("app");
@@ -47,6 +48,13 @@ async function start(problem) {
 function signOut(problem) {
   forgetToken();
   start(problem);
+}
+
+/** Browsers keep session storage to restore a closed tab, so the node is asked to revoke the token too. */
+async function leave(link) {
+  forgetToken();
+  await Promise.race([link.call("x-console/sign-out").catch(() => {}), sleep(SIGN_OUT_MS)]);
+  start();
 }
 
 function run(link, signal) {
@@ -118,7 +126,7 @@ function sidebar(link, nav, signal) {
     signal,
   );
   const brand = h(".brand", h("img", { src: "console/icon.svg", alt: "" }), h("", h("strong", "mapnode"), system));
-  const buttons = [iconButton("theme", "Switch theme", switchTheme), iconButton("leave", "Sign out", () => signOut())];
+  const buttons = [iconButton("theme", "Switch theme", switchTheme), iconButton("leave", "Sign out", () => leave(link))];
   return h("aside.sidebar", brand, nav, h("footer", who, h(".row", state, buttons)));
 }
 

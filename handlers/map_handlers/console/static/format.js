@@ -23,6 +23,29 @@ export const preview = (value, most = 240) => shortened(asText(value), most);
 export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/** The start of a value as indented JSON. The whole of a deeply nested one would be hundreds of times its size. */
+export function indented(value, most) {
+  let text = "";
+  function write(item, margin) {
+    if (item === null || typeof item !== "object" || JSON.isRawJSON?.(item)) {
+      text += JSON.stringify(item) ?? "";
+      return;
+    }
+    const isList = Array.isArray(item);
+    let separator = "";
+    text += isList ? "[" : "{";
+    for (const key of isList ? item.keys() : Object.keys(item)) {
+      if (text.length > most) return;
+      text += `${separator}${margin}  ${isList ? "" : `${JSON.stringify(key)}: `}`;
+      write(item[key], `${margin}  `);
+      separator = ",";
+    }
+    text += `${separator && margin}${isList ? "]" : "}"}`;
+  }
+  write(value, "\n");
+  return shortened(text, most);
+}
+
 export function moment(time) {
   const date = new Date(time);
   if (Number.isNaN(date.getTime())) return "";

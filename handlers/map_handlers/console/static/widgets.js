@@ -1,6 +1,6 @@
 // The parts that pages are made of.
 import { fill, h, svg } from "./dom.js";
-import { hue, preview, shortened } from "./format.js";
+import { hue, indented, preview, shortened } from "./format.js";
 import { Refusal } from "./link.js";
 import { systemOf } from "./world.js";
 
@@ -97,7 +97,7 @@ export const cells = (...values) =>
   );
 
 export const jsonText = (value) =>
-  shortened(typeof value === "string" ? value : (JSON.stringify(value, null, 2) ?? ""), LONGEST_JSON);
+  typeof value === "string" ? shortened(value, LONGEST_JSON) : indented(value, LONGEST_JSON);
 
 export const block = (value) => h("pre", { tabindex: 0 }, jsonText(value));
 
