@@ -16,10 +16,10 @@ from map_schemas.addresses import GATEWAY, REMOTE_PREFIX, split_remote_id
 from map_schemas.councils import Assignment, CouncilClosed, MissingSkills, Opportunity, RoleTaken, SeatLimitReached
 from map_schemas.errors import MapError, PermissionDenied
 from map_schemas.skills import capabilities_of
+from map_sdk._stream import Stream
 from map_sdk.agent import Agent
 from map_sdk.assessors import Assessment, Assessor, run_assessor
-from map_sdk.client import Client, Namespace
-from map_sdk.errors import ConnectionLost, Timeout
+from map_sdk.client import Client
 from map_sdk.message import Message
 
 T = TypeVar("T")
@@ -39,8 +39,10 @@ class _Notice(Struct):
     reason: str | None = None
 
 
-class Volunteer(Namespace):
+class Volunteer(Stream[Assignment]):
     """`async for seat in volunteer` gives each seat that the agent gets, and those that it has here already."""
+
+    _item = "seat"
 
     def __init__(
         self,
@@ -67,30 +69,11 @@ class Volunteer(Namespace):
         self._seats: asyncio.Queue[Assignment | None] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> Assignment:
         if (seat := await self._seats.get()) is None:
             self._seats.put_nowait(None)
             raise StopAsyncIteration
         return seat
-
-    async def next(self, timeout: float | None = None) -> Assignment:
-        """The next seat. Raises Timeout if none comes in `timeout` seconds."""
-        try:
-            async with asyncio.timeout(timeout):
-                return await anext(self)
-        except TimeoutError:
-            raise Timeout(f"no seat came in {timeout} s") from None
-        except StopAsyncIteration:
-            raise ConnectionLost("the agent has stopped volunteering") from None
 
     async def close(self) -> None:
         """Stop watching. The agent keeps its seats."""
