@@ -8,10 +8,10 @@ run: .venv/.runtime  ## Start a node. Pass flags as ARGS="--port 7421".
 	@$(BIN)/mapnode serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 3 $(ARGS)
+	$(BIN)/pytest -q -n 4 $(ARGS)
 
 test-postgres: .venv/.dev tests/interop/node_modules/.installed  ## On the server in MAPNODE_TEST_DATABASE, or on one that micromamba installs.
-	$(BIN)/python -m tests.support.database $(BIN)/pytest -q -n 3 $(ARGS)
+	$(BIN)/python -m tests.support.database $(BIN)/pytest -q -n 4 $(ARGS)
 
 test-console: .venv/.browser  ## Needs chromium on PATH; as root on Debian, installs it.
 	@command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null

@@ -19,7 +19,7 @@ from map_schemas.skills import capabilities_of
 from map_sdk._stream import Stream
 from map_sdk.agent import Agent
 from map_sdk.assessors import Assessment, Assessor, run_assessor
-from map_sdk.client import Client
+from map_sdk.client import Client, Namespace
 from map_sdk.message import Message
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class _Notice(Struct):
     reason: str | None = None
 
 
-class Volunteer(Stream[Assignment]):
+class Volunteer(Namespace, Stream[Assignment]):
     """`async for seat in volunteer` gives each seat that the agent gets, and those that it has here already."""
 
     _item = "seat"
