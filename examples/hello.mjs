@@ -16,3 +16,4 @@ const client = await ClientConnection.connect(url, { auth });
 console.log((await client.request({ agent: agent.agentId }, "hello")).payload);
 await client.disconnect();
 await agent.disconnect();
+process.exit(0); // The timer of request() would keep the process for another 30 s.
