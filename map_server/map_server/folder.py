@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from map_server.problems import SetupError
 
 LOCK_FILE = "node.lock"
+AUTHORITY_FILE = "authority.pem"
 
 
 @contextmanager

@@ -3,9 +3,8 @@
 import secrets
 import time
 
-from map_schemas.addresses import REMOTE_PREFIX
+from map_schemas.addresses import PARTICIPANT_PREFIX, REMOTE_PREFIX
 
-PARTICIPANT_PREFIX = "participant_"
 POOL_PREFIX = "pool://"
 RESERVED_PREFIXES = (PARTICIPANT_PREFIX, POOL_PREFIX, REMOTE_PREFIX)
 RESERVED_IDS = frozenset({"gateway", "system"})

@@ -9,6 +9,7 @@ from map_schemas.errors import AddressAmbiguous, InvalidParams
 
 # An agent of another system is written `map://SYSTEM/AGENT`. No local id may start like that.
 REMOTE_PREFIX = "map://"
+PARTICIPANT_PREFIX = "participant_"
 # The agent that stands for a system among its peers.
 GATEWAY = "gateway"
 

@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import Raw, json, structs
 
 from map_schemas import sessions
+from map_schemas.addresses import PARTICIPANT_PREFIX
 from map_schemas.base import PROTOCOL_VERSION
 from map_schemas.delivery import ENDED_NOTIFICATION, FAILED_NOTIFICATION, Ended, Failure
 from map_schemas.errors import AuthFailed, AuthRequired, MapError, Terminated
@@ -232,7 +233,7 @@ class Session:
         arrival = _decode_arrival(params)
         agent_id = arrival.agent_id
         # Until the primary agent's id is known, there is no other agent that a message could be for.
-        if agent_id is None or self.inbox.recipient in (None, agent_id) or agent_id.startswith("participant_"):
+        if agent_id is None or self.inbox.recipient in (None, agent_id) or agent_id.startswith(PARTICIPANT_PREFIX):
             self.inbox.accept(arrival)
         else:
             self.inbox_of(agent_id).accept(arrival)

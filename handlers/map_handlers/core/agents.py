@@ -11,6 +11,7 @@ from map_server.delivery.router import read_meta
 from map_server.directory import agents
 from map_server.directory.scopes import not_found
 from map_server.extension import Call, Extension, settled
+from map_server.folder import AUTHORITY_FILE
 
 part = Extension("agents")
 
@@ -131,5 +132,5 @@ async def _delegate(call: Call, child_id: str, params: wire.SpawnParams) -> wire
     token = (await call.store.write(tokens.mint, info, own.info.id, flags)).token
     env = {"MAP_URL": node.settings.public_url or node.listener.url, "MAP_TOKEN": token, "MAP_AGENT_ID": child_id}
     if node.settings.tls and not node.settings.tls_cert:
-        env["MAP_CA"] = str(node.folder.absolute() / "authority.pem")
+        env["MAP_CA"] = str(node.folder.absolute() / AUTHORITY_FILE)
     return wire.DelegatedCredentials("bearer", {"token": token}, env)

@@ -11,6 +11,7 @@ from msgspec import structs
 from map_handlers.listings import encode_within
 from map_handlers.mail import records
 from map_handlers.mail.records import ConversationRecord, Member
+from map_schemas.addresses import PARTICIPANT_PREFIX
 from map_schemas.base import JsonObject
 from map_schemas.mail import (
     AgentInfo,
@@ -24,7 +25,7 @@ from map_schemas.mail import (
     Permissions,
 )
 from map_server.directory.records import load_agent
-from map_server.ids import PARTICIPANT_PREFIX, new_id
+from map_server.ids import new_id
 from map_server.storage.transaction import Transaction
 
 LEADING_ROLES = ("initiator", "moderator")

@@ -11,10 +11,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from map_server.folder import write_private
+from map_server.folder import AUTHORITY_FILE, write_private
 from map_server.problems import SetupError
 
-_AUTHORITY_FILE = "authority.pem"
 _SERVER_FILE = "server.pem"
 _AUTHORITY_DAYS = 3650
 # The longest that Apple's systems accept from a private authority. A new one is made at each start.
@@ -58,7 +57,7 @@ def server_context(certificate: Path, key: Path) -> tuple[ssl.SSLContext, str]:
 
 
 def _authority(folder: Path) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
-    path = folder / _AUTHORITY_FILE
+    path = folder / AUTHORITY_FILE
     if not path.exists():
         new_key = ec.generate_private_key(ec.SECP256R1())
         name = f"mapnode authority {x509.random_serial_number() % 16**8:08x}"
