@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from map_schemas.errors import Exhausted
 from map_sdk import QuotaExceeded
 from map_server.extension import Extension
 from map_server.problems import SetupError
+from map_server.storage.store import Store
+from tests.support.wire import until
 
 STEPS = ["CREATE TABLE things (name TEXT); INSERT INTO things VALUES ('kept')", "ALTER TABLE things ADD size BIGINT"]
 
@@ -31,6 +34,22 @@ async def test_a_second_node_on_a_folder_is_refused(start_node):
     with pytest.raises(SetupError, match="another node is running"):
         await start_node(folder=node.folder)
     await node.join("unharmed")
+
+
+async def test_background_work_outlives_a_database_that_is_away_from_its_first_moment(start_node, monkeypatch):
+    starter, read, refused = asyncio.current_task(), Store.read, []
+
+    async def read_only_for_the_starter(store, *arguments):
+        if asyncio.current_task() is starter:
+            return await read(store, *arguments)
+        refused.append(asyncio.current_task())
+        raise Exhausted("the database is away")
+
+    monkeypatch.setattr(Store, "read", read_only_for_the_starter)
+    await start_node()
+    await until(lambda: any(refused.count(task) > 5 for task in refused))
+
+    assert not [task for task in refused if task.done()]
 
 
 async def test_a_write_that_fails_leaves_nothing_and_disturbs_no_other(node):

@@ -25,7 +25,7 @@ async def run(node: Node) -> AsyncIterator[None]:
         for service in (settings.summaries, Intake(node), vectors):
             node.provide(service)
         node.router.hooks.append(partial(remembering.hook, node))
-        vectors.start()
+        await vectors.start()
         node.every(1, Sweeper(node).sweep, once=True)
         if settings.consolidate_seconds:
             node.every(settings.consolidate_seconds, lambda: consolidate(node, rights.everything(), None), once=True)

@@ -76,9 +76,10 @@ class Vectors:
         self._tried = asyncio.Event()
         self._queries = ThreadPoolExecutor(2 if settings.kind == "onnx" else 8, "memory-query")
 
-    def start(self) -> None:
+    async def start(self) -> None:
         if self._settings.kind != "none":
             self._node.store.on(CHANGED, self._note)
+            self._note(bool(await self._node.store.read(Reader.one, "SELECT 1 FROM memories LIMIT 1")))
             self._node.spawn(self._run())
 
     def close(self) -> None:
@@ -139,8 +140,6 @@ class Vectors:
         return self._wanted_at
 
     async def _run(self) -> None:
-        if await self._node.store.read(lambda reader: reader.one("SELECT 1 FROM memories LIMIT 1")):
-            self._want()
         await self._due.wait()
         pause = 0.125
         while True:
