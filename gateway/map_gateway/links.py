@@ -30,6 +30,7 @@ from map_schemas.federation import CONNECTED_EVENT, DISCONNECTED_EVENT, Exposure
 from map_server.rpc.connection import Connection
 from map_server.storage.engine import StorageFailure
 from map_server.storage.transaction import Topic, Transaction
+from map_server.waiting import wait_at_most
 
 if TYPE_CHECKING:
     from map_gateway.gateway import Gateway
@@ -134,8 +135,7 @@ class Links:
                     await self.note_problem(peer_id, refusal.message)
             except StorageFailure:
                 pass  # The store reports it.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(wanted.wait(), backoff * random.uniform(0.75, 1.25))
+            await wait_at_most(backoff * random.uniform(0.75, 1.25), wanted)
 
     async def _is_our_turn(self, down_since: float) -> bool:
         """The leading node dials. Others wait a little, in case it cannot, or does not have the key."""
@@ -186,19 +186,17 @@ class Links:
         pump = self._pumps[peer.id] = Pump(gateway, link)
         for work in (pump.run(), gateway.events.pull(link), gateway.calls.poll_presence(link)):
             link.spawn(work)
-        gateway.node.spawn(self._tend(link, peer.settings.connection.health_check_interval))
+        tending = gateway.node.spawn(self._tend(link, peer.settings.connection.health_check_interval))
+        # Not in a `finally`, which a task that is cancelled before its first step never reaches.
+        tending.add_done_callback(lambda _: link.close("the node is stopping"))
         await gateway.store.write(self._record_up, peer.id, terms.dialler, shows)
 
     async def _tend(self, link: Link, health_check_seconds: float) -> None:
         gateway = self._gateway
-        try:
-            await link.watch(health_check_seconds)
-        finally:
-            link.close("the node is stopping")
-            if is_current := self.here.get(link.peer) is link:
-                del self.here[link.peer], self._pumps[link.peer]
-                gateway.outbox.claimed.pop(link.peer, None)
-        if is_current:
+        await link.watch(health_check_seconds)
+        if self.here.get(link.peer) is link:
+            del self.here[link.peer], self._pumps[link.peer]
+            gateway.outbox.claimed.pop(link.peer, None)
             with suppress(Exhausted):
                 await gateway.store.write(record_down, link.peer, gateway.node.id, link.ended or "")
 
@@ -236,7 +234,8 @@ def record_down(tx: Transaction, peer_id: str, node_id: str, reason: str) -> Non
 
 async def _answers(link: Link) -> bool:
     try:
-        await asyncio.wait_for(link.ask(PING, Empty()), _PROBE_SECONDS)
+        async with asyncio.timeout(_PROBE_SECONDS):
+            await link.ask(PING, Empty())
     except (TimeoutError, MapError):
         return False
     return True

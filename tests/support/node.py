@@ -45,8 +45,10 @@ class RunningNode:
         await self.start()
 
     async def close(self):
-        await asyncio.gather(*(client.close() for client in self._clients), *(wire.drop() for wire in self._wires))
-        await self.stop()
+        try:
+            await asyncio.gather(*(client.close() for client in self._clients), *(wire.drop() for wire in self._wires))
+        finally:
+            await self.stop()
 
     async def token(self, name, role="agent", **fields):
         return (await self.node.call_as_operator(CREATE_TOKEN, CreateTokenParams(name, role, **fields))).token

@@ -66,7 +66,8 @@ class Wire:
                 frame = json.loads(text)
                 self.texts.append(text)
                 self.frames.append(frame)
-                if isinstance(frame, dict) and (waiter := self._waiting.pop(frame.get("id"), None)):
+                waiter = self._waiting.pop(frame.get("id"), None) if isinstance(frame, dict) else None
+                if waiter and not waiter.cancelled():
                     waiter.set_result(frame)
         except ConnectionClosed:
             pass

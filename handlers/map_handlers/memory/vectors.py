@@ -12,7 +12,6 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from importlib import import_module
 from threading import Thread
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -29,6 +28,7 @@ from map_server.node import Node
 from map_server.storage.engine import StorageFailure
 from map_server.storage.search import Embedding
 from map_server.storage.transaction import Reader, Transaction
+from map_server.waiting import wait_at_most
 
 if TYPE_CHECKING:
     from map_handlers.memory.embedders import Embedder
@@ -109,9 +109,7 @@ class Vectors:
         if self._settings.kind == "none":
             return None
         if not self._tried.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._want() + self._settings.query_seconds - time.monotonic()):
-                    await self._tried.wait()
+            await wait_at_most(self._want() + self._settings.query_seconds - time.monotonic(), self._tried)
         if (model := self._model) is None:
             return None
         try:
@@ -153,9 +151,7 @@ class Vectors:
                 await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS[self._settings.kind]))
             else:
                 pause = 0.125
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_IDLE_SECONDS):
-                        await self._due.wait()
+                await wait_at_most(_IDLE_SECONDS, self._due)
 
     async def _catch_up(self) -> None:
         store = self._node.store

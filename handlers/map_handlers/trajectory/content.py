@@ -75,7 +75,8 @@ class Fetcher:
                 self._ask(question)
             else:
                 await node.store.write(Transaction.signal, _QUESTIONS, question)
-            artifacts = await asyncio.wait_for(answer, self._seconds)
+            async with asyncio.timeout(self._seconds):
+                artifacts = await answer
         except TimeoutError:
             raise wire.ContentUnavailable(f"{name!r} did not answer in {self._seconds:g} s") from None
         finally:

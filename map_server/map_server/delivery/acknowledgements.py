@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from msgspec import Struct, json
 
@@ -15,6 +14,7 @@ from map_server.delivery.posting import Receipt
 from map_server.ids import now_ms
 from map_server.log.entries import Chunk, EventEntry, MessageEntry
 from map_server.storage.transaction import Reader
+from map_server.waiting import wait_at_most
 
 
 class _Failed(Struct, rename="camel"):
@@ -76,8 +76,7 @@ class Acknowledgements:
                 if not waiting:
                     moved_to = self._confirmed_by.get(message_id) if receipt.pool else None
                     return SendResult(message_id, moved_to or result.queued or result.delivered, None, result.failed)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), left)
+                await wait_at_most(left, changed)
         finally:
             self._watchers[message_id].remove(changed)
             if not self._watchers[message_id]:

@@ -23,6 +23,7 @@ from map_server.ids import POOL_PREFIX, now_ms
 from map_server.settings import Delivery
 from map_server.storage.store import Store
 from map_server.storage.transaction import Reader, Transaction
+from map_server.waiting import wait_at_most
 
 # Waiting jobs go out a few at a time, so that the first worker to arrive does not take them all.
 _JOBS_PER_WORKER = 2
@@ -68,8 +69,7 @@ class Jobs:
             self._changed.clear()
             with suppress(Exhausted):
                 await self._dispatch()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _PATROL_SECONDS)
+            await wait_at_most(_PATROL_SECONDS, self._changed)
 
     def _agent_changed(self, before: AgentRecord | None, agent: AgentRecord) -> None:
         if self._any and agent.online:
