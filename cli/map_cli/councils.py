@@ -41,7 +41,9 @@ async def create(
     ] = None,
 ) -> None:
     """Form a council, and tell every agent. Prints its id."""
-    params = _read_params(file) if file else {}
+    from map_server.user_files import parse_json, read_text
+
+    params = parse_json(read_text(file), dict[str, Any], file) if file else {}
     if not isinstance(params.get("metadata") or {}, dict):
         raise typer.BadParameter(f"the `metadata` in {file} must be an object")
     given = {
@@ -61,15 +63,6 @@ async def create(
         raise typer.BadParameter("give the project's name, or a --file with `project_name`")
     council = await node.client.councils.create(**params)
     node.show(council, lambda: output.line(council.council_id))
-
-
-def _read_params(file: Path) -> dict[str, Any]:
-    from msgspec import json
-
-    try:
-        return json.decode(file.read_text(encoding="utf-8-sig"), type=dict[str, Any])
-    except (OSError, ValueError) as error:
-        raise typer.BadParameter(f"{file} is not a JSON object in UTF-8: {error}") from None
 
 
 def _role(written: str) -> dict[str, Any]:

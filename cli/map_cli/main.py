@@ -43,6 +43,8 @@ def main() -> None:
         from map_schemas.errors import MapError
         from map_server.problems import SetupError
 
+        if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+            sys.exit("mapnode: an argument or an environment variable is not UTF-8 text")
         if not isinstance(error, MapError | SetupError):
             raise
         sys.exit(f"mapnode: {printable(str(error))}")

@@ -89,7 +89,7 @@ async def ingest(
         try:
             params = IngestParams(
                 source=name,
-                content=memory_files.read_text(file),
+                content=memory_files.read_document(file),
                 format="markdown" if file.suffix.lower() in memory_files.MARKDOWN else "text",
                 agent_id=agent,
                 namespace=namespace,
@@ -143,10 +143,15 @@ async def import_(
     from map_schemas.memory import IMPORT, Imported, ImportParams
     from map_server.problems import SetupError
 
-    # A first reading finds malformed lines before anything is stored.
-    count = sum(1 for _ in memory_files.batches_in(file, agent))
+    # A first reading finds malformed lines before anything is stored. A pipe can be read only once.
+    batches = memory_files.batches_in(file, agent)
+    count, again = (
+        (sum(1 for _ in batches), memory_files.batches_in(file, agent))
+        if file.is_file()
+        else (len(kept := list(batches)), iter(kept))
+    )
     done = Imported(0, 0, [])
-    for batch in memory_files.with_progress(memory_files.batches_in(file, agent), "Importing", count):
+    for batch in memory_files.with_progress(again, "Importing", count):
         try:
             some = await node.call(IMPORT, ImportParams(items=list(batch.values())))
         except MapError as error:

@@ -1,6 +1,7 @@
 """The files that `mapnode memory` reads and writes."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,12 +9,11 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from msgspec import DecodeError, json
-from rich.console import Console
-from rich.progress import track
+from msgspec import json
 
 from map_schemas.memory import Exported
 from map_server.problems import SetupError
+from map_server.user_files import lines_in, parse_json, read_text
 
 T = TypeVar("T")
 
@@ -23,12 +23,14 @@ _TEXT = (".txt", ".text", ".rst")
 _BATCH_ITEMS = 32
 _BATCH_CHARACTERS = 32 * 1024
 
-_decode_line = json.Decoder(Exported).decode
-
 
 def with_progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterable[T]:
-    console = Console(stderr=True)
-    return track(items, doing, total, console=console, transient=True) if console.is_terminal else items
+    if not sys.stderr.isatty():
+        return items
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, doing, total, console=Console(stderr=True), transient=True)
 
 
 def documents_in(path: Path) -> list[Path]:
@@ -54,8 +56,8 @@ def source_of(file: Path, root: Path, name: str | None) -> str:
     return os.fsencode(source).decode(errors="backslashreplace")
 
 
-def read_text(file: Path) -> str:
-    text = "".join(_lines(file))
+def read_document(file: Path) -> str:
+    text = read_text(file)
     if text.startswith(("%PDF-", "{\\rtf")):
         raise SetupError(f"{file} is PDF or RTF; save it as Markdown or plain text")
     return text
@@ -66,13 +68,13 @@ def batches_in(file: Path, default_agent: str | None) -> Iterator[dict[int, Expo
     batch: dict[int, Exported] = {}
     size = 0
     repeats: Counter[str] = Counter()
-    for number, line in enumerate(_lines(file), 1):
+    for number, line in enumerate(lines_in(file), 1):
         if not (line := line.strip()):
             continue
         try:
-            item = _decode_line(line)
-        except (DecodeError, RecursionError) as error:
-            raise SetupError(f"{file}, line {number}: {error}; each line must be one memory, as JSON") from None
+            item = parse_json(line, Exported, f"{file}, line {number}")
+        except SetupError as error:
+            raise SetupError(f"{error}; each line must be one memory, as JSON") from None
         if item.scope is None and item.agent_id is None:
             if default_agent is None:
                 raise SetupError(f"{file}, line {number}: it has no `agent_id`; add one, or use --agent")
@@ -102,17 +104,3 @@ def created(file: Path) -> Iterator[BinaryIO]:
             raise
     except OSError as error:
         raise SetupError(f"cannot write {file}: {error.strerror}") from None
-
-
-def _lines(file: Path) -> Iterator[str]:
-    not_text = SetupError(f"{file} is not UTF-8 text; save it as UTF-8")
-    try:
-        with file.open(encoding="utf-8-sig") as lines:
-            for line in lines:
-                if "\0" in line:  # UTF-16 and binary files can be valid UTF-8.
-                    raise not_text
-                yield line
-    except UnicodeDecodeError:
-        raise not_text from None
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}") from None

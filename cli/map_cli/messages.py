@@ -1,10 +1,8 @@
 """`mapnode send`, `tail` and `call`."""
 
-import sys
 import time
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
 from typer import Argument, Option
 
 from map_cli import output
@@ -19,19 +17,17 @@ app = group("")
 
 def _json(text: str, what: str) -> Any:
     """As it was typed, once it is known to be JSON."""
-    from msgspec import DecodeError, Raw, json
+    from msgspec import Raw
 
-    try:
-        return json.decode(text, type=Raw)
-    except (DecodeError, UnicodeError, RecursionError) as error:
-        raise typer.BadParameter(f"{what} is not JSON: {error}") from None
+    from map_server.user_files import parse_json
+
+    return parse_json(text, Raw, what)
 
 
 def _typed_or_piped(text: str) -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig") if text == "-" else text
-    except UnicodeDecodeError:
-        raise typer.BadParameter("standard input is not UTF-8 text") from None
+    from map_server.user_files import read_text
+
+    return read_text(None) if text == "-" else text.removeprefix("\ufeff")  # As "$(cat FILE)" may leave.
 
 
 @app.command()
@@ -49,7 +45,8 @@ async def send(
     """Send a message."""
     address = _json(to, "TO") if to.lstrip().startswith("{") else to
     payload = _typed_or_piped(payload)
-    body = _json(payload, "PAYLOAD") if payload.lstrip().startswith(("{", "[")) and not text else payload
+    is_json = payload.lstrip().startswith(("{", "[")) and not text
+    body = _json(payload, "PAYLOAD, which starts with { or [ and has no --text,") if is_json else payload
     if wait is not None:
         answer = (await node.client.request(address, body, timeout=wait, priority=priority)).payload
         node.show(answer, lambda: output.line(answer if isinstance(answer, str) else output.compact(answer)))
@@ -102,5 +99,5 @@ async def call(
     """Call any method, and print its result."""
     from msgspec import json
 
-    result = await node.client.call(method, _json(_typed_or_piped(params), "JSON"))
+    result = await node.client.call(method, _json(_typed_or_piped(params), "the argument"))
     node.show(result, lambda: print(json.format(output.compact(result))))

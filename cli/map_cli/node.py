@@ -33,7 +33,9 @@ def read_settings(folder: Path, config: Path | None, flags: dict[str, Any]) -> "
     from map_server.config import CONFIG_FILE, load_settings
     from map_server.extension import installed_extensions
 
-    if config is None and os.path.isfile(folder / CONFIG_FILE):  # noqa: PTH113  (Path.is_file raises in a closed folder)
+    if chosen := config or os.environ.get("MAPNODE_CONFIG"):
+        config = Path(chosen).expanduser()
+    elif os.path.isfile(folder / CONFIG_FILE):  # noqa: PTH113  (Path.is_file raises in a closed folder)
         config = folder / CONFIG_FILE
     extensions = installed_extensions()
     return load_settings(extensions, config, os.environ, flags), extensions
@@ -68,6 +70,8 @@ def serve(
 
     settings, extensions = read_settings(_folder(data), config, flags)
     logs.configure(settings.log_level, settings.log_format)
+    if config is None:
+        logs.warn_of_unread_settings(_folder(data))
     run(_folder(data), settings, extensions, lambda node: _greet(node, data))
 
 

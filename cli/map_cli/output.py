@@ -20,7 +20,9 @@ def compact(value: object) -> str:
 
 
 def as_json(value: object) -> None:
-    print(compact(value), flush=True)
+    """In UTF-8 whatever the locale, as JSON must be."""
+    sys.stdout.buffer.write(f"{compact(value)}\n".encode())
+    sys.stdout.flush()
 
 
 def line(text: str) -> None:

@@ -1,7 +1,8 @@
 """Reads settings from the file, then the environment, then flags; each overrides the one before."""
 
 import difflib
-import tomllib
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from msgspec import inspect
 from map_server.extension import Extension
 from map_server.problems import SetupError
 from map_server.settings import Settings
+from map_server.user_files import read_toml
 
 CONFIG_FILE = "mapnode.toml"
 _ENV_PREFIX = "MAPNODE_"
-_ENV_NOT_SETTINGS = ("MAPNODE_DATA", "MAPNODE_CONFIG")
-_PATH_SETTINGS = ("tls_cert", "tls_key")
+# The last three are what Kubernetes sets in every pod beside a service named mapnode.
+_NOT_A_SETTING = re.compile(r"MAPNODE_(DATA=|CONFIG=|TEST_|SERVICE_|PORT_\d|PORT=tcp://)")
+_BESIDE_THE_FILE = ("tls_cert", "tls_key")
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def settings_type(extensions: Iterable[Extension]) -> type[Settings]:
@@ -38,8 +42,7 @@ def load_settings(
     }
     merged: dict[str, Any] = {}
     for source, layer in layers.items():
-        _refuse_unknown_keys(layer, inspect.type_info(kind), source, "")
-        merged = _overlay(merged, layer)
+        merged = _overlay(merged, _as_meant(layer, inspect.type_info(kind), source, ()))
         try:
             settings = msgspec.convert(merged, kind, strict=False)
         except msgspec.ValidationError as error:
@@ -58,25 +61,22 @@ def each_setting(kind: inspect.Type, path: tuple[str, ...] = ()) -> Iterator[tup
 
 
 def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{file} is not valid TOML: {error}") from None
-    for key in _PATH_SETTINGS:
+    values = read_toml(file)
+    for key in _BESIDE_THE_FILE:
         if isinstance(values.get(key), str):
-            values[key] = str(file.parent / Path(values[key]).expanduser())
+            values[key] = str(file.parent / _expanded(values[key]))
     return values
+
+
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 
 def _read_environment(environment: Mapping[str, str], kind: type[Settings]) -> dict[str, Any]:
     known = {_ENV_PREFIX + "_".join(path).upper(): (path, f) for path, f in each_setting(inspect.type_info(kind))}
     values: dict[str, Any] = {}
     for name, text in environment.items():
-        if not name.startswith(_ENV_PREFIX) or name in _ENV_NOT_SETTINGS or name.startswith("MAPNODE_TEST_"):
+        if not name.startswith(_ENV_PREFIX) or _NOT_A_SETTING.match(f"{name}={text}"):
             continue
         if name not in known:
             raise SetupError(f"unknown setting {name} in the environment; {_nearest(name, known)}")
@@ -85,13 +85,15 @@ def _read_environment(environment: Mapping[str, str], kind: type[Settings]) -> d
         for step in sections:
             section = section.setdefault(step, {})
         is_list = any(isinstance(form, inspect.ListType) for form in _forms(field.type))
-        if text:
-            section[key] = [part.strip() for part in text.split(",")] if is_list else text
+        # `docker --env-file` leaves quotes in, and a shell the carriage returns of a file from Windows.
+        if text := re.sub(r"""\A(["'])([^"']*)\1\Z""", r"\2", text.rstrip("\r\n")):
+            section[key] = [*filter(None, map(str.strip, text.split(",")))] if is_list else text
     return values
 
 
 def _forms(kind: inspect.Type) -> Iterator[inspect.Type]:
     if isinstance(kind, inspect.Metadata):
+        yield kind
         yield from _forms(kind.type)
     elif isinstance(kind, inspect.UnionType):
         for member in kind.types:
@@ -100,21 +102,38 @@ def _forms(kind: inspect.Type) -> Iterator[inspect.Type]:
         yield kind
 
 
-def _refuse_unknown_keys(value: object, kind: inspect.Type, source: str, path: str) -> None:
+def _as_meant(value: Any, kind: inspect.Type, source: str, path: tuple[str, ...]) -> Any:
+    """With keywords in their own case and `~` expanded. Refuses unknown keys and keywords."""
     for form in _forms(kind):
-        if isinstance(form, inspect.ListType) and isinstance(value, list):
-            for item in value:
-                _refuse_unknown_keys(item, form.item_type, source, path)
-        elif isinstance(form, inspect.DictType) and isinstance(value, dict):
-            for key, item in value.items():
-                _refuse_unknown_keys(item, form.value_type, source, f"{path}{key}.")
-        elif isinstance(form, inspect.StructType) and isinstance(value, dict):
-            fields = {field.encode_name: field.type for field in form.fields}
-            for key, item in value.items():
-                if key not in fields:
-                    known = [path + ".".join(steps) for steps, _ in each_setting(form)] + [path + f for f in fields]
-                    raise SetupError(f"unknown setting {path}{key} in {source}; {_nearest(path + key, known)}")
-                _refuse_unknown_keys(item, fields[key], source, f"{path}{key}.")
+        match form, value:
+            case inspect.ListType(item_type=item_type), list():
+                return [_as_meant(item, item_type, source, path) for item in value]
+            case inspect.DictType(value_type=item_type), dict():
+                return {key: _as_meant(item, item_type, source, (*path, key)) for key, item in value.items()}
+            case inspect.StructType() as section, dict():
+                fields = {field.encode_name: field.type for field in section.fields}
+                if unknown := [key for key in value if key not in fields]:
+                    name = ".".join([*path, unknown[0]])
+                    raise SetupError(f"unknown setting {name} in {source}; {_advice(unknown[0], section, path)}")
+                return {key: _as_meant(item, fields[key], source, (*path, key)) for key, item in value.items()}
+            case inspect.LiteralType(values=keywords), str():
+                for keyword in keywords:
+                    if str(keyword).lower() == value.strip().lower():
+                        return keyword
+                choices = ", ".join(map(str, keywords))
+                raise SetupError(f"wrong setting in {source}: `{'.'.join(path)}` is {value!r}, not one of {choices}")
+            case inspect.BoolType(), str():
+                return _SWITCHES.get(value.strip().lower(), value.strip())
+            case inspect.Metadata(extra={"is_path": True}), str():
+                return _expanded(value)
+    return value
+
+
+def _advice(key: str, section: inspect.StructType, path: tuple[str, ...]) -> str:
+    if path and (key,) in dict(each_setting(inspect.type_info(Settings))):
+        return f"to set {key}, write it above the first [section]"
+    known = [steps for steps, _ in each_setting(section)] + [(field.encode_name,) for field in section.fields]
+    return _nearest(".".join([*path, key]), (".".join(path + steps) for steps in known))
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:
