@@ -37,6 +37,15 @@ def read_text(file: Path | None) -> str:
     return "".join(lines_in(file))
 
 
+def check_pem(file: Path) -> None:
+    """OpenSSL reads the file itself, but says only "PEM lib" of one that is DER, PKCS#12 or UTF-16."""
+    try:
+        if b"-----BEGIN" not in file.read_bytes():
+            raise SetupError(f"{file} is not a PEM certificate or key: it needs a -----BEGIN line, saved as UTF-8")
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from None
+
+
 def read_toml(file: Path) -> dict[str, Any]:
     import tomllib
 
