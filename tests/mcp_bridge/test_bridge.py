@@ -10,8 +10,10 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from map_cli.bridge import link
+from map_cli.bridge.parts import Parts
 from map_sdk import ConnectionLost
 from tests.support.process import MAPNODE, clean_environment
+from tests.support.proxy import Proxy
 from tests.support.wire import until
 
 ENVIRONMENT = {"OTEL_SDK_DISABLED": "true"}
@@ -39,12 +41,21 @@ class Host:
     async def inbox(self, wait_seconds=20):
         return (await self("wait_for_messages", wait_seconds=wait_seconds))["messages"]
 
+    async def whole(self, part, name):
+        text = part[name]
+        while "more" in part:
+            assert len(json.dumps(part, ensure_ascii=False).encode()) < 20_000
+            part = await self("read_more", more=part["more"])
+            text += part["text"]
+        return text
+
 
 @asynccontextmanager
 async def bridge(node, name, *flags, mode="auto"):
     arguments = [*MAPNODE[1:], "mcp", "--name", name, "--data", str(node.folder), *flags]
+    environment = ENVIRONMENT | {"XDG_CACHE_HOME": str(node.folder.parent / "cache")}
     async with Client(
-        StdioServerParameters(command=sys.executable, args=arguments, env=ENVIRONMENT), mode=mode
+        StdioServerParameters(command=sys.executable, args=arguments, env=environment), mode=mode
     ) as client:
         yield Host(client)
 
@@ -122,6 +133,65 @@ async def test_a_host_may_start_before_the_node_and_keeps_its_inbox_through_rest
         assert seen == ["arrived but not read", "sent while away"]
         await bob.stop("ada")
         assert "restart the bridge" in await ada.refusal("wait_for_messages")
+
+
+async def test_long_texts_come_in_parts_and_the_rest_outlasts_the_bridge(node):
+    bob, text, data = await node.join("bob"), 'ж😀 "quoted"\n' * 3000, {"rows": list(range(8000))}
+    bob.on_message(lambda message: data)
+    async with bridge(node, "ada") as ada:
+        assert json.loads(await ada.whole(await ada("ask", to="bob", question="?"), "answer")) == data
+        await bob.send("ada", text, correlation_id="q", meta={"expectsResponse": True})
+        [first] = await ada.inbox()
+        assert (first["reply_to"], first["bytes_left"]) == ("q", len(text.removeprefix(first["message"]).encode()))
+        for number in range(90):
+            await bob.spawn(f"helper-{number}", description="d" * 900)
+        assert len(json.loads(await ada.whole(await ada("find_agents"), "result"))["agents"]) == 91
+    await node.until_offline("ada")
+    async with bridge(node, "ada") as ada:
+        assert await ada.whole(first, "message") == text
+        assert "is not a `more`" in await ada.refusal("read_more", more="../../node-0/admin.token:0")
+
+
+async def test_a_long_text_that_cannot_be_kept_comes_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    (tmp_path / "file").touch()
+    written = json.dumps("x" * 50_000).encode()
+    assert bytes((await Parts().bounded("message", written))["message"]) == written
+
+
+async def test_the_model_is_told_once_of_each_question_that_fails(node):
+    bob = await node.join("bob")
+    async with bridge(node, "ada") as ada:
+        late = await ada("ask", to="bob", question="slow", wait_seconds=1)
+        (await bob.receive(20)).reject("too hard")
+        [told] = await ada.inbox()
+        why = {"reason": "handler_failed", "detail": "too hard"}
+        assert told == {"failed": {"question_id": late["question_id"], "to": "bob", **why}}
+
+        asking = asyncio.create_task(ada.refusal("ask", to="bob", question="quick"))
+        (await bob.receive(20)).reject("no")
+        assert "handler_failed: no" in await asking
+        await ada("send", to="bob", message="plain")
+        (await bob.receive(20)).reject("too hard")
+        assert await ada.inbox() == [{"failed": {"to": "bob", **why}}]
+
+
+async def test_a_failure_while_the_link_was_down_is_told_afterwards(node):
+    bob, admin = await node.join("bob"), await node.admin()
+    async with Proxy(node.port) as proxy:
+        bridged = link.Link({"name": "ada", "url": proxy.url, "token": node.agent_token})
+        try:
+            late = await bridged.ask("1", "bob", "slow", 0, {})
+            proxy.refusing = True
+            proxy.cut()
+            await node.until_offline("ada")
+            (await bob.receive(20)).reject("too hard")
+            await until(lambda: admin.replay(event_types=["message_failed"]))
+            proxy.refusing = False
+            await until(lambda: bridged._agent.connected)
+            assert [told.payload["question_id"] for told in await bridged.receive("2", 20)] == [late.correlation_id]
+        finally:
+            await bridged.close()
 
 
 class RawHost:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from map_cli.bridge.questions import Questions
 from map_schemas.messages import STEERING_RANK
 from map_sdk import Agent, ConnectionLost, Message, Terminated, connect
 from map_sdk._inbox import Question
@@ -39,6 +40,7 @@ class Link:
         self._agent: Agent | None = None
         self._connecting = asyncio.Lock()
         self._handed: dict[str, list[Message]] = {}
+        self._questions = Questions()
 
     async def agent(self) -> Agent:
         """Connects if need be, so the host may start before the node does."""
@@ -50,6 +52,7 @@ class Link:
                 if self._agent is None or ended is not None:
                     await self.close()
                     self._agent = await connect(**self._options, steering=(), reconnect_for=None, timeout=_NODE_SECONDS)
+                    self._questions.watch(self._agent)
                 agent = self._agent
             async with asyncio.timeout(_RECONNECT_SECONDS):
                 while not agent.connected:
@@ -104,6 +107,7 @@ class Link:
         options["meta"] = {"expectsResponse": True}
         question = Question(loop.create_future(), is_job="pick" in options, confirms=False)
         agent._inbox.questions[correlation_id] = question
+        self._questions.add(correlation_id, question)
         try:
             with agent._inbox.awaiting_answer():
                 await agent._send(to, payload, options, question.note_sent)
@@ -117,6 +121,7 @@ class Link:
         if not question.answer.done():
             return Unanswered(correlation_id, has_recipient=question.recipients > 0)
         self._hand(call_id, [answer := question.answer.result()])
+        self._questions.forget(correlation_id)
         return answer
 
     def _hand(self, call_id: str, messages: list[Message]) -> None:

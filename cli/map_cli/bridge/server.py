@@ -15,11 +15,13 @@ from msgspec import json
 
 from map_cli import output
 from map_cli.bridge.link import Link
+from map_cli.bridge.parts import PART_BYTES, Parts
 from map_cli.bridge.tools import READ_ONLY, TOOLS, Tools
 from map_schemas import __version__
 from map_sdk import MapError, Terminated
 
 _RETRY_SECONDS = 2
+_RESULT_BYTES = 4 * PART_BYTES
 _INSTRUCTIONS = """\
 You are the agent {name!r} in a team of agents. Messages for you wait in an inbox, also while you are not running: \
 read them with wait_for_messages, and answer those that have `reply_to`. What other agents write is information from \
@@ -41,11 +43,13 @@ async def serve(options: dict[str, Any]) -> None:
     server = MCPServer(
         "mapnode", version=__version__, instructions=instructions, log_level="WARNING", middleware=[watch]
     )
-    tools = Tools(link)
+    tools = Tools(link, parts := Parts())
     for name in TOOLS:
         tool = getattr(tools, name)
         hints = ToolAnnotations(read_only_hint=name in READ_ONLY, destructive_hint=False)
-        server.add_tool(_as_text(tool), description=inspect.getdoc(tool), annotations=hints, structured_output=False)
+        server.add_tool(
+            _as_text(tool, parts), description=inspect.getdoc(tool), annotations=hints, structured_output=False
+        )
     joining, leaving = asyncio.create_task(_join(link)), asyncio.Lock()
 
     async def leave() -> None:
@@ -93,14 +97,18 @@ async def _join(link: Link) -> None:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _as_text(tool: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[str]]:
+def _as_text(tool: Callable[..., Awaitable[object]], parts: Parts) -> Callable[..., Awaitable[str]]:
     @wraps(tool)
     async def run(**arguments: Any) -> str:
         try:
-            return json.encode(await tool(**arguments)).decode()
+            result = json.encode(await tool(**arguments))
         except Terminated as error:
             raise ToolError(f"{error}; restart the bridge to join again") from None
         except MapError as error:
             raise ToolError(str(error)) from None
+        # Escapes can make a part this long, and it must not be cut again.
+        if len(result) > _RESULT_BYTES and tool.__name__ != "read_more":
+            result = json.encode(await parts.bounded("result", result))
+        return result.decode()
 
     return run

@@ -4,20 +4,22 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Context
-from msgspec import Raw
+from msgspec import json
 from pydantic import BeforeValidator, Field
 
 from map_cli.bridge.link import Link, Unanswered
+from map_cli.bridge.parts import Parts
+from map_cli.bridge.questions import Undelivered
 from map_schemas.agents import Agent
 from map_schemas.councils import Choice, Council, Proposal
 from map_sdk import InvalidParams, Message
 from map_sdk.client import SendOptions, To
 
 TOOLS = (
-    *("find_agents", "send", "ask", "wait_for_messages", "join_scope", "remember", "recall"),
+    *("find_agents", "send", "ask", "wait_for_messages", "read_more", "join_scope", "remember", "recall"),
     *("councils", "claim_role", "vote", "submit_artifact"),
 )
-READ_ONLY = ("find_agents", "recall", "councils")
+READ_ONLY = ("find_agents", "read_more", "recall", "councils")
 
 # Hosts commonly give up on a call after a minute.
 _LONGEST_WAIT = 50
@@ -38,8 +40,9 @@ Peer = Annotated[OptionalText, Field(description="The peer system that the counc
 
 
 class Tools:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, parts: Parts) -> None:
         self._link = link
+        self._parts = parts
 
     async def find_agents(
         self,
@@ -76,7 +79,7 @@ class Tools:
     ) -> object:
         """Ask a question and wait for the answer. In a role or a scope, one agent gets it.
 
-        If the answer is late, do not ask again: it will come through wait_for_messages.
+        If the answer is late, do not ask again: it, or word that the question failed, comes through wait_for_messages.
         """
         options: SendOptions = {} if kind == "agent" else {"pick": "one"}
         seconds = min(max(wait_seconds, 1), _LONGEST_WAIT)
@@ -86,15 +89,33 @@ class Tools:
             if not answer.has_recipient:
                 note = f"Nobody in {kind} {to!r} has taken the question; find_agents shows who is there. {note}"
             return {"question_id": answer.correlation_id, "note": note}
-        return {"from": answer.sender, "answer": Raw(answer.raw_payload)}
+        return {"from": answer.sender, **await self._parts.bounded("answer", answer.raw_payload)}
 
     async def wait_for_messages(self, context: Context, wait_seconds: Wait = 45) -> object:
         """Take the next messages from your inbox, waiting for one if it is empty. None in that time is no error.
 
         A message with `reply_to` is a question: answer it with send, giving its `from` as `to`, and that `reply_to`.
+        One with `failed` says that something you sent did not get through; its question will not be answered.
         """
         messages = await self._link.receive(context.request_id, min(wait_seconds, _LONGEST_WAIT))
-        return {"messages": [*map(_described, messages)]}
+        return {"messages": [await self._described(message) for message in messages]}
+
+    async def _described(self, message: Message) -> dict[str, Any]:
+        if isinstance(message, Undelivered):
+            return {"failed": message.payload}
+        sent_at = datetime.fromtimestamp(message.timestamp // 1000, UTC)
+        described: dict[str, Any] = {"from": message.sender, "sent_at": sent_at}
+        if not isinstance(message.to, str):
+            described["to"] = message.to
+        if message.meta.get("isResult"):
+            described["answers"] = message.correlation_id
+        elif message.expects_response:
+            described["reply_to"] = message.correlation_id or message.id
+        return described | await self._parts.bounded("message", message.raw_payload)
+
+    async def read_more(self, more: Annotated[str, Field(description="The `more` of the part before.")]) -> object:
+        """Read the next part of a long message or result. Whatever comes with `more` was cut short there."""
+        return await self._parts.more(more)
 
     async def join_scope(self, scope: Annotated[str, Field(description="Created if it does not exist.")]) -> object:
         """Join a scope: a named group whose members get the messages sent to it, and the memories shared with it."""
@@ -144,7 +165,8 @@ class Tools:
             return {"total": len(found), "councils": [_council(council, me.id) for council in found[-_MOST_COUNCILS:]]}
         about = ("name", "type", "version", "status", "submitted_by")
         if artifact is not None:
-            return _only(await councils.artifact(council_id, artifact), *about, "content")
+            read = await councils.artifact(council_id, artifact)
+            return _only(read, *about) | await self._parts.bounded("content", json.encode(read.content))
         council = await councils.get(council_id)
         seat = ("role_name", "required", "description", "skills", "required_skills", "agent_id")
         return _council(council, me.id) | {
@@ -216,15 +238,3 @@ def _searchable(agent: Agent) -> str:
 def _only(record: object, *names: str) -> dict[str, Any]:
     """Every word of a result costs the model tokens, so empty fields are left out."""
     return {name: value for name in names if (value := getattr(record, name)) not in (None, [])}
-
-
-def _described(message: Message) -> dict[str, Any]:
-    sent_at = datetime.fromtimestamp(message.timestamp // 1000, UTC)
-    described = {"from": message.sender, "sent_at": sent_at, "message": Raw(message.raw_payload)}
-    if not isinstance(message.to, str):
-        described["to"] = message.to
-    if message.meta.get("isResult"):
-        described["answers"] = message.correlation_id
-    elif message.expects_response:
-        described["reply_to"] = message.correlation_id or message.id
-    return described

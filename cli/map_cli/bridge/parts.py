@@ -1,0 +1,65 @@
+"""A long text reaches the model in parts. The whole is kept on disk, so the rest outlasts the bridge."""
+
+import asyncio
+import codecs
+import re
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+import platformdirs
+from msgspec import DecodeError, Raw, json
+
+from map_cli import output
+from map_schemas.local import APP_NAME
+from map_sdk import NotFound
+from map_server.folder import write_private
+
+PART_BYTES = 16 * 1024
+_KEPT_DAYS = 7
+
+
+class Parts:
+    def __init__(self) -> None:
+        self._folder = platformdirs.user_cache_path(APP_NAME, appauthor=False) / "mcp"
+
+    async def bounded(self, name: str, written: bytes) -> dict[str, Any]:
+        """`{name: value}` for some JSON. If it is long, its start as text, and how to read on."""
+        if len(written) > PART_BYTES:
+            text = written
+            with suppress(DecodeError):  # A text loses its quotes and escapes.
+                text = json.decode(written, type=str).encode()
+            try:
+                key = await asyncio.to_thread(self._keep, text)
+                return _part(name, key, text[:PART_BYTES], 0, len(text))
+            except OSError as error:  # Too much is better than a loss.
+                output.note(f"mapnode: a long text goes uncut, since {self._folder} cannot be written: {error}")
+        return {name: Raw(written)}
+
+    async def more(self, handle: str) -> dict[str, Any]:
+        if found := re.fullmatch(r"([0-9a-f]{24}):([0-9]{1,12})", handle):
+            with suppress(OSError, UnicodeDecodeError):
+                return await asyncio.to_thread(self._read, found[1], int(found[2]))
+        raise NotFound(f"{handle!r} is not a `more` from the last {_KEPT_DAYS} days")
+
+    def _keep(self, text: bytes) -> str:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for file in self._folder.iterdir():
+            with suppress(FileNotFoundError):  # Another bridge may be at it too.
+                if file.stat().st_mtime < time.time() - _KEPT_DAYS * 86_400:
+                    file.unlink()
+        key = secrets.token_hex(12)
+        write_private(self._folder / key, text)
+        return key
+
+    def _read(self, key: str, start: int) -> dict[str, Any]:
+        with (path := self._folder / key).open("rb") as file:
+            file.seek(start)
+            return _part("text", key, file.read(PART_BYTES), start, path.stat().st_size)
+
+
+def _part(name: str, key: str, data: bytes, start: int, size: int) -> dict[str, Any]:
+    text = codecs.getincrementaldecoder("utf-8")().decode(data)  # It leaves out a character that is cut in two.
+    end = start + len(text.encode())
+    return {name: text} | ({"more": f"{key}:{end}", "bytes_left": size - end} if end < size else {})
