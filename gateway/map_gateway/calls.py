@@ -1,26 +1,24 @@
-"""Questions to peers: federated methods and the presence of their callers. Unlike messages, these are never queued."""
+"""Questions to peers, and their calls of federated methods. Unlike messages, these are never queued."""
 
 from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import Meta, Raw, Struct, ValidationError, json
+from msgspec import Raw, Struct, ValidationError, json
 
 from map_gateway.envelopes import Name
 from map_gateway.exposure import Shown, guest
 from map_gateway.link import Link, Question, read_error
 from map_gateway.roster import Peer
-from map_schemas.addresses import remote_id, split_remote_id
-from map_schemas.agents import ENDED_STATES
 from map_schemas.base import Id, Wire
 from map_schemas.errors import Exhausted, FederationUnavailable, MapError, MethodNotFound, RouteRejected
 from map_schemas.federation import RemoteCallParams, RemoteCallResult
 from map_server.caller import Caller
 from map_server.extension import Call, settled
 from map_server.ids import new_id
-from map_server.storage.transaction import Topic, Transaction
+from map_server.storage.transaction import Topic
 
 if TYPE_CHECKING:
     from map_gateway.gateway import Gateway
@@ -35,12 +33,7 @@ class MethodCall(Wire):
     params: Raw
 
 
-class Names(Wire):
-    names: Annotated[list[Name], Meta(max_length=10_000)]
-
-
 CALL = Question("call", MethodCall, RemoteCallResult)
-PRESENCE = Question("presence", Names, Names)
 
 
 class _Relayed(Struct):
@@ -54,26 +47,16 @@ class _Relayed(Struct):
 
 
 _RELAYED = Topic("federation.relayed", _Relayed)
-_GUEST = Topic("federation.guest", tuple[str, bool | None])
 
 _ANSWER_SECONDS = 25
 _DIAL_SECONDS = 2
-_PRESENCE_SECONDS = 0.5
-_NAMES_AT_ONCE = 100
-_FORGET_ABSENT_MS = 86_400_000
 
 
 class Calls:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._guests: dict[str, bool] = {}
         self._relayed: dict[str, asyncio.Future[Raw]] = {}
         gateway.store.on(_RELAYED, self._relay)
-
-    async def load(self) -> None:
-        rows = await self._gateway.store.write(lambda tx: tx.all("SELECT id, present FROM federation_guests"))
-        self._guests = {name: bool(present) for name, present in rows}
-        self._gateway.store.on(_GUEST, self._guest_changed)
 
     # Asking
 
@@ -139,61 +122,7 @@ class Calls:
         gateway.roster.spend(peer)
         caller = guest(peer, asked.caller, frozenset([route.needs]))
         route, params = route.read(call := Call(gateway.node, caller), asked.params)
-        if not self._guests.get(caller.name):
-            await gateway.store.write(_note_guests, {caller.name: True})
+        await gateway.guests.receive(peer, asked.caller)
         # Shielded, so that a link which breaks does not leave the handler half done.
         result = await asyncio.shield(settled(route.handler(call, params)))
         return RemoteCallResult(Raw(json.encode(result)))
-
-    async def present(self, peer_id: str, asked: Names) -> Names:
-        directory = self._gateway.node.directory
-        shown = Shown(self._gateway.node, self._gateway.roster.find(peer_id))
-
-        def is_here(name: str) -> bool:
-            local = shown.resolve(name) or ""
-            agent = directory.agents.get(local)
-            return directory.is_online(local) and not (agent and agent.state in ENDED_STATES)
-
-        return Names([*filter(is_here, asked.names)])
-
-    # Presence
-
-    def is_present(self, name: str) -> bool:
-        return self._guests.get(name, False) and self._gateway.links.is_up(split_remote_id(name)[0])
-
-    async def poll_presence(self, link: Link) -> None:
-        prefix = remote_id(link.peer, "")
-        while True:
-            names = [name.removeprefix(prefix) for name in self._guests if name.startswith(prefix)]
-            for start in range(0, len(names), _NAMES_AT_ONCE):
-                asked = names[start : start + _NAMES_AT_ONCE]
-                here = set((await link.ask(PRESENCE, Names(asked))).names)
-                reported = {prefix + name: name in here for name in asked}
-                if changed := {name: now for name, now in reported.items() if self._guests.get(name, now) != now}:
-                    with suppress(Exhausted):
-                        await self._gateway.store.write(_note_guests, changed)
-            await asyncio.sleep(_PRESENCE_SECONDS)
-
-    def forget(self, peer_id: str) -> None:
-        prefix = remote_id(peer_id, "")
-        self._guests = {name: present for name, present in self._guests.items() if not name.startswith(prefix)}
-
-    def _guest_changed(self, change: tuple[str, bool | None]) -> None:
-        name, present = change
-        if present is None:
-            self._guests.pop(name, None)
-        else:
-            self._guests[name] = present
-
-
-def _note_guests(tx: Transaction, presence: dict[str, bool]) -> None:
-    for name, present in presence.items():
-        tx.run(
-            "INSERT INTO federation_guests VALUES (?, ?, ?)"
-            " ON CONFLICT (id) DO UPDATE SET present = excluded.present, since = excluded.since",
-            *(name, int(present), tx.now),
-        )
-        tx.signal(_GUEST, (name, present))
-    gone = "DELETE FROM federation_guests WHERE present = 0 AND since < ? RETURNING id"
-    for name in tx.column(gone, tx.now - _FORGET_ABSENT_MS):
-        tx.signal(_GUEST, (name, None))

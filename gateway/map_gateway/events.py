@@ -11,6 +11,8 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from math import inf
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, ValidationError, json
@@ -68,6 +70,7 @@ class Events:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._news = asyncio.Event()
+        self._paid_until: dict[str, float] = {}
         gateway.store.follow(self._follow)
 
     def _follow(self, chunk: Chunk) -> None:
@@ -80,14 +83,26 @@ class Events:
     async def pull(self, link: Link) -> None:
         store = self._gateway.store
         while True:
+            await self._keep_to_limit(link.peer)
             try:
                 after = await store.read(_cursor, link.peer)
                 page = await link.ask(EVENTS, EventQuery(after))
                 if page.events or page.cursor != after:
+                    self._charge(link.peer, len(json.encode(page)))
                     await store.write(_log_page, link.peer, after, page)
             except Exhausted:
                 await asyncio.sleep(1)
             await asyncio.sleep(_GATHER_SECONDS)
+
+    def _charge(self, peer_id: str, size: int) -> None:
+        """Bytes are paid for in time, of which a minute can be saved up. The account outlasts the link."""
+        most = self._gateway.roster.find(peer_id).settings.accepts.max_event_bytes_per_minute
+        self._paid_until[peer_id] = max(self._paid_until.get(peer_id, -inf), monotonic() - 60) + 60 * size / most
+
+    async def _keep_to_limit(self, peer_id: str) -> None:
+        if (wait := self._paid_until.get(peer_id, -inf) - monotonic()) > 0:
+            self._gateway.audit_refusal(peer_id, "events past `accepts.max_event_bytes_per_minute` wait in its log")
+            await asyncio.sleep(wait)
 
     # Answering
 

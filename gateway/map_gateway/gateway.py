@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from msgspec import Raw, structs
 
-from map_gateway import calls, events, listing, outbox, pairing, pump, records
+from map_gateway import calls, events, guests, listing, outbox, pairing, pump, records
 from map_gateway.credentials import Credentials
 from map_gateway.exposure import Shown, tags_pass
 from map_gateway.handshake import Handshakes
-from map_gateway.keys import Identity, Pin, follow, key_id
+from map_gateway.keys import Identity, Pin, follow, key_id, trimmed
 from map_gateway.link import Answerer, Question
 from map_gateway.links import Links, record_down
 from map_gateway.notices import Notices
@@ -74,11 +74,12 @@ class Gateway:
         self.notices = Notices(self)
         self.events = events.Events(self)
         self.calls = calls.Calls(self)
+        self.guests = guests.Guests(self)
         self.answerers: dict[str, Answerer] = {}
         self._answer(pump.DELIVER, self.receiver.take_batch)
         self._answer(events.EVENTS, self.events.page)
         self._answer(calls.CALL, self.calls.serve)
-        self._answer(calls.PRESENCE, self.calls.present)
+        self._answer(guests.PRESENCE, self.guests.answer_poll)
         self._answer(listing.AGENTS, lambda peer_id, params: listing.exposed_agents(node, self.shown(peer_id), params))
         self._answer(listing.GRAPH, lambda peer_id, params: listing.exposed_graph(node, self.shown(peer_id), params))
         self._refusals: set[tuple[str | None, str]] = set()
@@ -99,7 +100,7 @@ class Gateway:
         await self.roster.load()
         if not self.has_own_key:
             logger.warning("this node %s", _WRONG_KEY)
-        await self.calls.load()
+        await self.guests.load()
         await self._clear_up_after_nodes()
         self.store.on(records.POLICY, self._policy_changed)
         self.roster.listeners.append(self._peer_changed)
@@ -150,7 +151,7 @@ class Gateway:
         return agent_id if agent_id.startswith(remote_id(system, "")) else self.shown(system).alias(agent_id)
 
     def is_present(self, remote_id: str) -> bool:
-        return self.calls.is_present(remote_id)
+        return self.guests.is_present(remote_id)
 
     def _exposed(self, system: str, agent_id: str) -> bool:
         peer = self.roster.peers.get(system)
@@ -182,10 +183,12 @@ class Gateway:
 
     async def follow_keys(self, peer_id: str, chain: Sequence[Succession]) -> list[Pin]:
         """Pin the successors of a peer's key."""
+        declared_key = self.roster.find(peer_id).settings.public_key
 
         def record(tx: Transaction) -> None:
             peer = records.load_peer(tx, peer_id)
             if (pins := follow(peer_id, peer.pins, chain)) != peer.pins:
+                pins = trimmed(pins, declared_key)
                 records.save_peer(tx, structs.replace(peer, pins=pins))
                 records.audit(tx, "key", peer_id, f"rotated to {key_id(pins[-1].public_key)}")
 
@@ -199,7 +202,7 @@ class Gateway:
 
     def _peer_changed(self, peer_id: str) -> None:
         if peer_id not in self.roster.peers:
-            self.calls.forget(peer_id)
+            self.guests.forget(peer_id)
 
     # Upkeep
 

@@ -71,6 +71,12 @@ def follow(system_id: str, pins: Sequence[Pin], chain: Sequence[Succession]) -> 
     return followed
 
 
+def trimmed(pins: list[Pin], declared_key: str | None) -> list[Pin]:
+    """Those of the latest rotations. The key in the settings stays too, or the next start would pin it afresh."""
+    old, recent = pins[: -_LONGEST_CHAIN - 1], pins[-_LONGEST_CHAIN - 1 :]
+    return [pin for pin in old if pin.public_key == declared_key][:1] + recent
+
+
 def _succession(system_id: str, public_key: str, since: int) -> bytes:
     return framed("map-key-1", system_id, public_key, since)
 

@@ -184,7 +184,7 @@ class Links:
             link.spawn(pipe.read_into(link))
             link.spawn(pipe.write_out())
         pump = self._pumps[peer.id] = Pump(gateway, link)
-        for work in (pump.run(), gateway.events.pull(link), gateway.calls.poll_presence(link)):
+        for work in (pump.run(), gateway.events.pull(link), gateway.guests.poll(link)):
             link.spawn(work)
         tending = gateway.node.spawn(self._tend(link, peer.settings.connection.health_check_interval))
         # Not in a `finally`, which a task that is cancelled before its first step never reaches.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -20,7 +20,7 @@ from map_schemas.federation import FEDERATE
 from map_schemas.messages import Envelope, MessageMeta, SendParams, SendResult, Steering
 from map_server.caller import Caller
 from map_server.delivery import posting as postings
-from map_server.delivery.posting import Posting
+from map_server.delivery.posting import Effect, Posting
 from map_server.delivery.recipients import WIDE_FORMS
 from map_server.delivery.router import read_meta
 from map_server.ids import new_id
@@ -66,6 +66,7 @@ def _full(peer: Peer) -> MapError:
 class _Dispatch(Struct, gc=False):
     """Attributes:
     lone: It names one system, so that system's refusal is the send's.
+    effects: What else it changes, once it has its place in the queues.
     """
 
     posting: Posting
@@ -73,6 +74,7 @@ class _Dispatch(Struct, gc=False):
     to: bytes
     lifetime_ms: float | None
     lone: bool
+    effects: Sequence[Effect] = ()
 
 
 class Sender:
@@ -99,6 +101,8 @@ class Sender:
             for recipient in dispatch.posting.entry.queued:
                 if refusal := gateway.node.access.refusal_to_message(caller, sender, recipient):
                     raise PermissionDenied(refusal)
+        hooks = gateway.node.router.hooks if params.meta is not UNSET else ()
+        dispatch.effects = [effect for hook in hooks if (effect := hook(caller, dispatch.posting.entry, meta))]
         if meta.delivery != "acknowledged":
             return self._lane.submit(dispatch, len(dispatch.posting.entry.body))
         if dispatch.lifetime_ms is None:
@@ -154,7 +158,7 @@ class Sender:
         with self._gateway.outbox.open(tx) as queues:
             for dispatch in batch:
                 # An effect is skipped when the idempotency key has been seen.
-                dispatch.posting.effects = (partial(self._enqueue, queues, dispatch, dropped),)
+                dispatch.posting.effects = (partial(self._enqueue, queues, dispatch, dropped), *dispatch.effects)
             outcomes = postings.post(tx, self._limits, [dispatch.posting for dispatch in batch])
             results = {outcome.message_id: outcome for outcome in outcomes if isinstance(outcome, SendResult)}
             for item, why in dropped:

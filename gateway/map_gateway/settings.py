@@ -10,7 +10,7 @@ from map_schemas.base import Id
 from map_schemas.federation import Exposure, SystemName
 from map_schemas.local import is_loopback
 from map_server.problems import SetupError
-from map_server.settings import DAY, GIB, Amount, Seconds, doc
+from map_server.settings import DAY, GIB, MIB, Amount, Seconds, doc
 
 LONGEST_LIFETIME_SECONDS = 30 * DAY
 MOST_HOPS = 64
@@ -25,6 +25,8 @@ class Connection(Struct):
 class Accepts(Struct):
     message_types: list[str] | None = None
     max_messages_per_minute: Amount | None = None
+    max_event_bytes_per_minute: Amount = 32 * MIB
+    max_callers: Amount = 10_000
 
 
 class PeerAuth(Struct):

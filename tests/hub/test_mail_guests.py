@@ -4,8 +4,8 @@ import pytest
 from msgspec import json
 
 from map_schemas import mail
-from map_schemas.errors import PermissionDenied
-from tests.support.federation import expose, pair, until_linked
+from map_schemas.errors import Exhausted, PermissionDenied
+from tests.support.federation import expose, pair, until_drained, until_linked
 
 SHARED = {"tags": ["shared"]}
 TAGGED = {"agents": {"expose": "tagged", **SHARED}, "scopes": {"expose": "tagged", **SHARED}}
@@ -94,3 +94,24 @@ async def test_local_members_see_a_guest_online_and_no_handles(visit):
     assert await host.replay(event_types=["mail.summary.generated"]) == []
     present = await host.call(mail.PRESENCE, mail.ConversationParams(chat))
     assert [(p.id, p.online) for p in present.participants] == [(host.id, True), (GUEST, True)]
+
+
+async def test_a_send_to_a_peer_is_kept_as_a_turn_once_and_only_if_it_is_queued(start_node):
+    home = await start_node(system_id="home", federation={"queue": {"max_queue_size": 1}})
+    away = await start_node(system_id="away")
+    await pair(home, away)
+    host, guest = await home.join("host"), await away.join("guest")
+    chat, wire = await host.mail.create(), await home.wire_agent("other")
+    await wire.call("mail/join", conversationId=chat.id)
+    meta = {"mail": {"conversationId": chat.id}, "_meta": {"idempotencyKey": "once"}}
+
+    first, _ = [await wire.call("map/send", to=GUEST, payload="hello", meta=meta) for _ in range(2)]
+    assert (await guest.receive(20)).payload == "hello"
+    await until_drained(home, "away")
+    await away.stop()
+    queued = await host.mail.send(chat.id, GUEST, "queued")
+    with pytest.raises(Exhausted):
+        await host.mail.send(chat.id, GUEST, "no room")
+
+    turns = [(turn.participant, turn.content, turn.source.message_id) for turn in await host.mail.turns(chat.id)]
+    assert turns == [("other", "hello", first["messageId"]), ("host", "queued", queued.message_id)]
