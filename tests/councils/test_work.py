@@ -162,7 +162,7 @@ async def test_the_councils_memory_keeps_artifacts_and_decisions_for_its_holders
         assert await outsider.memory.query("shard tenant gossip") == []
     await b.unregister()
     back = await node.join("b")
-    assert await until(lambda: back.memory.query("flamingo"))
+    assert await back.memory.query("flamingo")
 
 
 async def test_the_convener_and_operators_read_the_work_and_others_see_only_the_seats(node):
@@ -220,3 +220,20 @@ async def test_the_archive_lasts_for_ever_and_is_not_much_larger_than_the_artifa
     assert {each.expires_at for each in found} == {None}
     assert any("flamingo" in each.content for each in found)
     assert sum(len(each.content) for each in found) < 2 * len(text)
+
+
+async def test_a_council_that_ends_leaves_its_holders_its_memory_and_not_its_scope(node):
+    council_id, [holder, quitter] = await seated(node, ["a", "b"])
+    await holder.councils.submit(council_id, "plan", "flamingo")
+    await quitter.councils.release(council_id)
+    scope_id, admin = (await holder.councils.close(council_id)).scope_id, await node.admin()
+
+    assert node.node.directory.agents["a"].scopes == []
+    [found] = await holder.memory.query("flamingo")
+    assert await holder.memory.query("flamingo", scope=scope_id) == [found]
+    assert await holder.memory.query("flamingo", scope="another") == []
+    assert (await holder.memory.get(found.id)).content == found.content
+    assert await holder.memory.forget(ids=[found.id]) == 0
+    assert await quitter.memory.query("flamingo") == []
+    await admin.delete_scope(scope_id)
+    assert await holder.memory.query("flamingo") == []

@@ -6,9 +6,8 @@ from uuid import uuid4
 from msgspec import json
 
 from map_handlers.councils import addresses, bidding, records, votes, workspace
-from map_handlers.councils.change import SYSTEM, Change, Context, changing
+from map_handlers.councils.change import Change, Context, changing
 from map_handlers.councils.records import IS_LIVE, TRANSITIONS, CouncilRecord, to_datetime, to_millis
-from map_handlers.mail import conversations
 from map_schemas.councils import CloseParams, Council, CreateParams, RoleParams, Seat
 from map_schemas.errors import AlreadyExists, InvalidParams, InvalidState, QuotaExceeded
 from map_server.caller import Actor
@@ -114,7 +113,7 @@ def _end(change: Change, happening: str, reason: str | None) -> None:
     council.closed_at, council.close_reason = change.now, reason
     for table in ("council_told", "council_bids"):
         tx.run(f"DELETE FROM {table} WHERE council = ?", council.council_id)
-    conversations.close(tx, council.conversation_id, SYSTEM, reason)
+    workspace.close(change, reason)
     change.move(happening)
     for holder in change.record.holders:
         change.notify(holder, "council.closed", {"status": council.status, "reason": reason})

@@ -1,13 +1,11 @@
 """Councils as they are stored, and the states that they pass through."""
 
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct, json
 
 from map_schemas.councils import Council, Status
 from map_schemas.errors import InvalidParams, NotFound
-from map_server.storage.engine import Row
 from map_server.storage.transaction import Reader, Topic
 
 MIGRATIONS = [
@@ -158,12 +156,6 @@ def load(reader: Reader, council_id: str) -> CouncilRecord:
 
 def read_standings(reader: Reader) -> list[Standing]:
     return [*map(STANDINGS.decode, reader.column(f"SELECT standing FROM councils WHERE {IS_LIVE}"))]
-
-
-def last_held_by(reader: Reader, agent_ids: Iterable[str]) -> list[Row]:
-    """The councils that ended while one of these agents had a seat, each with that agent."""
-    joined = f"council_holders JOIN councils ON id = council WHERE NOT {IS_LIVE}"
-    return reader.bulk(f"SELECT council, agent FROM {joined} AND agent IN (VALUES {{rows}})", [(i,) for i in agent_ids])
 
 
 def to_datetime(millis: int) -> datetime:

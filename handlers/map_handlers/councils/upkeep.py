@@ -6,7 +6,7 @@ It looks only at what is in memory. Each transaction checks again, so any number
 import asyncio
 from collections.abc import AsyncIterator
 
-from map_handlers.councils import assignment, lifecycle, records, seats, workspace
+from map_handlers.councils import assignment, lifecycle, records, seats
 from map_handlers.councils.change import Context
 from map_handlers.councils.herald import Herald
 from map_handlers.councils.records import STANDINGS, Lease, Standing
@@ -32,30 +32,9 @@ async def run(node: Node) -> AsyncIterator[None]:
     node.store.on(STANDINGS, clock.note)
     node.directory.agent_listeners.extend((herald.note_agent, clock.note_agent))
     node.spawn(herald.run())
-    node.every(_SWEEP_SECONDS, Homecomings(node).sweep)
     node.every(_PEER_SECONDS, herald.tell_new_peers)
     node.every(_SWEEP_SECONDS, clock.sweep)
     yield
-
-
-class Homecomings:
-    """A removed agent leaves its scopes. Registered again, it gets back those of the councils that it saw out."""
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._registered: set[str] = set()
-        node.directory.agent_listeners.append(self._note_agent)
-
-    def _note_agent(self, before: AgentRecord | None, agent: AgentRecord) -> None:
-        if before is None and not agent.removed and agent.owner in self._node.presence.online:
-            self._registered.add(agent.id)
-
-    async def sweep(self) -> None:
-        if agent_ids := set(self._registered):
-            store, context = self._node.store, Context.of(self._node)
-            for council_id, agent_id in await store.read(records.last_held_by, agent_ids):
-                await store.write(workspace.readmit, context, council_id, agent_id)
-            self._registered -= agent_ids
 
 
 class Clock:

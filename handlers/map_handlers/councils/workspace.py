@@ -4,12 +4,14 @@ from typing import Any
 
 from msgspec import json
 
-from map_handlers.councils.change import SYSTEM, Change, Context, changing
+from map_handlers.councils.change import SYSTEM, Change, Context
 from map_handlers.councils.records import to_datetime
 from map_handlers.mail import conversations, reads, turns
 from map_handlers.mail import records as mail_records
 from map_handlers.mail.membership import Visitor
 from map_handlers.mail.records import MailSettings
+from map_handlers.memory import legacies
+from map_schemas.addresses import REMOTE_PREFIX
 from map_schemas.councils import Council, DiscussionParams, DiscussParams, Remark, RemarkPage, Seat
 from map_schemas.mail import ListTurnsParams, Turn
 from map_schemas.scopes import CreateParams
@@ -42,14 +44,18 @@ def open_conversation(tx: Transaction, council: Council) -> None:
 
 def scope_of(change: Change) -> ScopeRecord:
     """The council's scope; a new one, if an admin has deleted it."""
-    scope = load_scope(change.tx, change.council.scope_id)
-    if scope is None or scope.key != change.record.scope_key:
+    if (scope := _undeleted_scope(change)) is None:
         scope = open_scope(change.tx, change.context, change.council)
         change.record.scope_key = scope.key
         for agent in [load_agent(change.tx, agent_id) for agent_id in change.record.holders]:
             if agent and not agent.removed:
                 _put_in(change.tx, scope, agent)
     return scope
+
+
+def _undeleted_scope(change: Change) -> ScopeRecord | None:
+    scope = load_scope(change.tx, change.council.scope_id)
+    return scope if scope and scope.key == change.record.scope_key else None
 
 
 def join_scope(change: Change, agent_id: str) -> AgentRecord | None:
@@ -65,16 +71,26 @@ def admit(change: Change, agent_id: str) -> AgentRecord | None:
     return join_scope(change, agent_id)
 
 
-def readmit(tx: Transaction, context: Context, council_id: str, agent_id: str) -> None:
-    with changing(tx, context, council_id) as change:
-        join_scope(change, agent_id)
-
-
 def expel(change: Change, agent_id: str, reason: str) -> None:
-    tx, scope_id = change.tx, scope_of(change).scope.id
-    conversations.remove_participant(tx, change.council.conversation_id, agent_id, reason)
-    if (agent := load_agent(tx, agent_id)) and not agent.removed and scope_id in agent.scopes:
-        scopes.take_out(tx, scope_id, agent)
+    scope = scope_of(change)
+    conversations.remove_participant(change.tx, change.council.conversation_id, agent_id, reason)
+    _take_out(change.tx, scope, agent_id)
+
+
+def close(change: Change, reason: str | None) -> None:
+    """The holders leave the scope, so that an agent's record does not grow with its history. They keep its memory."""
+    tx, scope, holders = change.tx, _undeleted_scope(change), change.record.holders
+    conversations.close(tx, change.council.conversation_id, SYSTEM, reason)
+    if scope is None:
+        return
+    legacies.bequeath(tx, scope, [agent_id for agent_id in holders if not agent_id.startswith(REMOTE_PREFIX)])
+    for agent_id in holders:
+        _take_out(tx, scope, agent_id)
+
+
+def _take_out(tx: Transaction, scope: ScopeRecord, agent_id: str) -> None:
+    if (agent := load_agent(tx, agent_id)) and not agent.removed and scope.scope.id in agent.scopes:
+        scopes.take_out(tx, scope.scope.id, agent)
         save_agent(tx, agent)
 
 

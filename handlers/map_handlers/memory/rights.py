@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from map_handlers.memory import legacies
 from map_handlers.memory.records import Audience
 from map_handlers.memory.selection import Selection, condition_of
 from map_schemas.errors import AgentNotFound, InvalidParams, PermissionDenied
@@ -25,7 +26,7 @@ async def writer(call: Call, agent_id: str | None, claims: dict[str, str]) -> Au
 
 
 async def readable(call: Call, wanted: Filter) -> Selection:
-    """An agent reads its own memory, what is shared with it, and that of the scopes that it is in."""
+    """An agent reads its own memory, what is shared with it, and that of the scopes that it is in or saw out."""
     node, condition = call.node, condition_of(wanted, now_ms())
     if wanted.agent_id is None and call.caller.operator:
         return Selection(None, [_scope(call, wanted.scope)] if wanted.scope else None, condition)
@@ -33,6 +34,8 @@ async def readable(call: Call, wanted: Filter) -> Selection:
     own = await writer(call, wanted.agent_id, unused)
     agent, scopes = node.directory.agents.get(own.agent_id or ""), node.directory.scopes
     audiences = [Audience(scopes[name].key, name) for name in (agent.scopes if agent else ()) if name in scopes]
+    left = await call.store.read(legacies.left_to, own.agent_id or "", wanted.scope)
+    audiences += [audience for audience in left if audience.space in node.directory.scope_of_key]
     if wanted.scope is not None:
         audiences = [audience for audience in audiences if audience.scope_id == wanted.scope]
     elif not unused:

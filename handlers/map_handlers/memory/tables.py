@@ -55,13 +55,19 @@ CREATE TABLE memory_files (
 CREATE TABLE memory_models (id INTEGER PRIMARY KEY, name TEXT NOT NULL, probe BLOB NOT NULL);
 """
 
+_LEGACIES = """
+CREATE TABLE memory_legacies (
+    agent TEXT NOT NULL, scope TEXT NOT NULL, space TEXT NOT NULL, PRIMARY KEY (agent, scope, space)
+) WITHOUT ROWID;
+"""
+
 
 def _create(sql: Sql) -> None:
     sql.define(_FIRST)
     sql.search.create()
 
 
-MIGRATIONS: list[Migration] = [_create]
+MIGRATIONS: list[Migration] = [_create, _LEGACIES]
 
 
 def one_of(values: Sequence[T]) -> tuple[str, list[T]]:
