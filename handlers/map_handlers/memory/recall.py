@@ -67,11 +67,14 @@ async def _search(node: Node, selection: Selection, text: str, limit: int) -> li
         await asyncio.to_thread(_import_search)
     from map_handlers.memory import search
 
-    question = await node.store.read(search.look_up, selection, text)
+    question = await node.store.read(search.read, selection, text)
     if question is None:
         return []
-    vector = await node.service(Vectors).for_query(question.topic)
-    return await node.store.read(search.answer, selection, question, vector, limit)
+    # The model and the database each let go of the interpreter lock, so these take the time of one.
+    vector, evidence = await asyncio.gather(
+        node.service(Vectors).for_query(question.topic), node.store.read(search.look_up, question)
+    )
+    return await node.store.read(search.answer, selection, question.spaces, evidence, vector, limit)
 
 
 @cache

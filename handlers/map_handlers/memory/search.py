@@ -1,4 +1,4 @@
-"""A query's way through the database: its words' postings first, then its nearest vectors, then the candidates' rows.
+"""A query's way through the database: its words' postings, then its nearest vectors, then the candidates' rows.
 
 This imports NumPy, so import it late and off the event loop.
 """
@@ -35,24 +35,35 @@ _KEYS_AT_ONCE = 4096
 
 
 class Question(NamedTuple):
-    """`topic` is the query without the authors that it names, which say who spoke and not of what."""
+    """Attributes:
+    authors: For each of its words that is an author's name, that author's memories.
+    topic: The query without those names, which say who spoke and not of what.
+    """
 
+    query: str
+    words: list[Forms]
+    authors: dict[Forms, Keys]
     topic: str
     spaces: Spaces
-    evidence: Evidence
 
 
-def look_up(reader: Reader, selection: Selection, query: str) -> Question | None:
-    """What the query's words say. None if there is nothing to search."""
+def read(reader: Reader, selection: Selection, query: str) -> Question | None:
+    """None if there is nothing to search."""
     spaces = selection.spaces(reader)
     if not spaces.memories or not query.strip():
         return None
     words = _words_of(query)
-    wanted = {mark + term for forms in words for term in forms for mark in ("", *REPEATS.values())}
-    listed = list(wanted | set(map(author_term, words)))
-    found = zip(listed, reader.sql.search.postings(spaces.ids, listed), strict=True)
-    postings = {term: np.sort(np.array(keys, np.int64), kind="stable") for term, keys in found}
+    postings = _postings(reader, spaces, set(map(author_term, words)))
     authors = {forms: keys for forms in words if len(keys := postings[author_term(forms)])}
+    topic = " ".join(chunk for chunk in query.split() if not _is_name(chunk, authors)) if authors else query
+    return Question(query, words, authors, topic, spaces)
+
+
+def look_up(reader: Reader, question: Question) -> Evidence:
+    """What the query's words say."""
+    query, words, authors, _, spaces = question
+    wanted = {mark + term for forms in words for term in forms for mark in ("", *REPEATS.values())}
+    postings = _postings(reader, spaces, wanted)
 
     def having(forms: Forms, mark: str = "") -> Keys:
         return (
@@ -66,22 +77,20 @@ def look_up(reader: Reader, selection: Selection, query: str) -> Question | None
             weight = share * ranking.rarity(len(keys) + len(authors.get(forms, ())), spaces.memories)
             repeated = {least: often for least, mark in REPEATS.items() if len(often := having(alike, mark))}
             terms.append(Term(weight, keys, repeated))
-    topic = " ".join(chunk for chunk in query.split() if not _is_name(chunk, authors)) if authors else query
-    periods = _periods(reader, spaces, query)
     mean_words = max(1, spaces.words / spaces.memories)
-    return Question(topic, spaces, Evidence(ranking.balanced(terms), [*authors.values()], periods, mean_words))
+    return Evidence(ranking.balanced(terms), [*authors.values()], _periods(reader, spaces, query), mean_words)
 
 
 def answer(
-    reader: Reader, selection: Selection, question: Question, vector: QueryVector | None, limit: int
+    reader: Reader, selection: Selection, spaces: Spaces, evidence: Evidence, vector: QueryVector | None, limit: int
 ) -> list[Item]:
     among = None
-    if selection.condition.narrows and len(few := reading.passing(reader, selection, question.spaces, _FEW)) < _FEW:
+    if selection.condition.narrows and len(few := reading.passing(reader, selection, spaces, _FEW)) < _FEW:
         among = few
-    ranked = _best(reader, selection, question, vector, limit, among)
+    ranked = _best(reader, selection, spaces, evidence, vector, limit, among)
     if ranked is None:
-        among = reading.passing(reader, selection, question.spaces, 2**62)
-        ranked = _best(reader, selection, question, vector, limit, among) or []
+        among = reading.passing(reader, selection, spaces, 2**62)
+        ranked = _best(reader, selection, spaces, evidence, vector, limit, among) or []
     found = zip(reading.records(reader, [key for key, _ in ranked]), ranked, strict=True)
     items = (structs.replace(record.to_item(selection.viewer), score=score) for record, (_, score) in found)
     return take_page(items, limit)[0]
@@ -90,13 +99,14 @@ def answer(
 def _best(
     reader: Reader,
     selection: Selection,
-    question: Question,
+    spaces: Spaces,
+    evidence: Evidence,
     vector: QueryVector | None,
     limit: int,
     among: list[int] | None,
 ) -> list[tuple[int, float]] | None:
     """None if the filter took so many of the candidates that better ones may have been left out."""
-    evidence, spaces, search = question.evidence, question.spaces, reader.sql.search
+    search = reader.sql.search
     widening = 2 if among is None and selection.condition.narrows else 1
     nearest = max(_NEAREST, 2 * limit)
     if vector is not None:
@@ -113,7 +123,7 @@ def _best(
     rows = _rows(reader, selection, spaces, ranking.with_neighbours(np.concatenate([seeds, similar_keys])))
     if among is None:
         for keys, was_cut in ((seeds, more), (similar_keys, len(evidence.similar) > len(similar_keys))):
-            if was_cut and np.isin(keys, rows.keys).sum() < limit:
+            if was_cut and ranking.has(rows.keys, keys).sum() < limit:
                 return None
     return ranking.rank(evidence, rows, limit)
 
@@ -134,6 +144,12 @@ def _rows(reader: Reader, selection: Selection, spaces: Spaces, keys: Keys) -> R
         )
         rows += [row[:5] for row in json.decode(f"[{listed or ''}]") if not readable.isdisjoint(row[5:])]
     return Rows(*np.array(sorted(rows), np.int64).reshape(-1, 5).T)
+
+
+def _postings(reader: Reader, spaces: Spaces, terms: set[str]) -> dict[str, Keys]:
+    listed = list(terms)
+    found = zip(listed, reader.sql.search.postings(spaces.ids, listed), strict=True)
+    return {term: np.sort(np.array(keys, np.int64), kind="stable") for term, keys in found}
 
 
 def _words_of(query: str) -> list[Forms]:

@@ -1,7 +1,8 @@
 """A memory's place in its channel."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+
+from msgspec import Struct, structs
 
 from map_handlers.memory.records import Draft, digest
 from map_handlers.memory.tables import ANSWERS, ASKS, OPENS, POSITION_BITS
@@ -10,8 +11,7 @@ from map_server.storage.transaction import Transaction
 _LONG_PAUSE_MS = 3_600_000
 
 
-@dataclass
-class _Thread:
+class _Thread(Struct):
     id: int
     name: str
     length: int = 0
@@ -41,7 +41,7 @@ def append(tx: Transaction, drafts: Sequence[Draft]) -> list[tuple[int | None, i
     tx.bulk(
         "INSERT INTO memory_threads VALUES {rows} ON CONFLICT (id) DO UPDATE"
         " SET length = excluded.length, last_at = excluded.last_at, last_asks = excluded.last_asks",
-        [astuple(thread) for thread in threads.values()],
+        [structs.astuple(thread) for thread in threads.values()],
     )
     return placed
 

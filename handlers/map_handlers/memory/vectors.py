@@ -42,6 +42,9 @@ _SAME_MODEL_DISTANCE = 0.15
 _BATCH = 32
 _MOST_CHARACTERS = 2000
 _IDLE_SECONDS = 5
+# About what a model in the node takes for one memory.
+_BURST_GAP_SECONDS = 0.004
+_LONGEST_YIELD_SECONDS = 1
 _PROBE_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = {"onnx": 120, "openai": 8, "embed": 8}
 _TRIES_OF_ONE_TEXT = 3
@@ -72,6 +75,7 @@ class Vectors:
         self._problem: str | None = None
         self._wanted_at: float | None = None
         self._probed_at = 0.0
+        self._added_at = 0.0
         self._due = asyncio.Event()
         self._tried = asyncio.Event()
         self._queries = ThreadPoolExecutor(2 if settings.kind == "onnx" else 8, "memory-query")
@@ -130,6 +134,7 @@ class Vectors:
 
     def _note(self, added: bool) -> None:
         if added:
+            self._added_at = time.monotonic()
             self._want()
 
     def _want(self) -> float:
@@ -160,9 +165,16 @@ class Vectors:
             if self._model is not model or time.monotonic() > self._probed_at + _PROBE_SECONDS:
                 model = await self._identify()  # An endpoint may have begun to serve another.
                 continue
+            await self._let_burst_pass()
             passages = [self._settings.passage_prefix + text for text in texts.values()]
             vectors = await self._on_thread(_embed_all, model, passages)
             await store.write(save, model.id, dict(zip(texts, vectors, strict=True)))
+
+    async def _let_burst_pass(self) -> None:
+        """While memories come faster than they can be embedded, the processor is better spent on those who wait."""
+        latest = time.monotonic() + _LONGEST_YIELD_SECONDS
+        while self._settings.kind == "onnx" and time.monotonic() < min(self._added_at + _BURST_GAP_SECONDS, latest):
+            await asyncio.sleep(_BURST_GAP_SECONDS)
 
     async def _identify(self) -> _Model:
         embedder = self._embedder = self._embedder or await self._load()
