@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from map_gateway import outbox, pairing, records
+from map_gateway import invites, outbox, pairing, records
 from map_gateway.gateway import Gateway
 from map_gateway.keys import key_id
 from map_gateway.roster import NOTHING
@@ -10,6 +10,7 @@ from map_schemas import federation as wire
 from map_schemas.base import Empty
 from map_schemas.errors import InvalidState, SystemNotFound
 from map_server.extension import Call, Extension
+from map_server.storage.transaction import Transaction
 
 part = Extension("admin")
 
@@ -49,12 +50,12 @@ def shown_to_peer(call: Call, params: wire.PeerParams) -> wire.ShownToPeer:
 
 @part.handles(wire.INVITE_PEER)
 async def invite(call: Call, params: wire.InviteParams) -> wire.InviteResult:
-    return await pairing.invite(call.node.service(Gateway), params)
+    return await invites.invite(call.node.service(Gateway), params)
 
 
 @part.handles(wire.JOIN_PEER)
 async def join(call: Call, params: wire.JoinParams) -> wire.PeerInfo:
-    system_id = await pairing.join(call.node.service(Gateway), params)
+    system_id = await invites.join(call.node.service(Gateway), params)
     return next(peer for peer in (await _listed(call)).peers if peer.system_id == system_id)
 
 
@@ -72,12 +73,17 @@ async def remove(call: Call, params: wire.PeerParams) -> Empty:
     try:
         peer = gateway.roster.find(params.peer)
     except SystemNotFound:
-        if await call.store.write(pairing.withdraw_invites, {params.peer}):
+        if await call.store.write(invites.withdraw, {params.peer}):
             return Empty()
         raise
     if any(peer.id in (declared.system_id, declared.via) for declared in gateway.settings.peers):
         raise InvalidState(f"the settings name {peer.id!r} under [federation]; take it out there, and restart the node")
-    await call.store.write(pairing.remove, gateway, peer.id)
+
+    def unpair(tx: Transaction) -> None:
+        invites.withdraw(tx, {peer.id, peer.record.name})
+        pairing.remove(tx, gateway, peer.id)
+
+    await call.store.write(unpair)
     return Empty()
 
 
@@ -90,12 +96,15 @@ async def audit(call: Call, params: wire.AuditQuery) -> wire.AuditTrail:
 
 @part.handles(wire.SHOW_KEY)
 def show_key(call: Call, params: Empty) -> wire.KeyInfo:
-    gateway = call.node.service(Gateway)
-    return wire.KeyInfo(gateway.id, gateway.identity.key_id, gateway.identity.public_key)
+    return _key_info(call.node.service(Gateway))
 
 
 @part.handles(wire.ROTATE_KEY, exclusive=True)
 async def rotate_key(call: Call, params: Empty) -> wire.KeyInfo:
     gateway = call.node.service(Gateway)
     await gateway.rotate_key()
+    return _key_info(gateway)
+
+
+def _key_info(gateway: Gateway) -> wire.KeyInfo:
     return wire.KeyInfo(gateway.id, gateway.identity.key_id, gateway.identity.public_key)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec import UNSET, Meta, Raw, UnsetType, ValidationError, json
 
-from map_gateway import pairing
+from map_gateway import invites
 from map_gateway.keys import follow, framed, verifies
 from map_gateway.link import FrameLimits, Terms
 from map_gateway.receiving import check_clock
@@ -109,7 +109,7 @@ class Handshakes:
         return not pins or any(pin.public_key == hello.public_key for pin in pins)
 
     async def dial(
-        self, peer: Peer, connect: Connect, invite: pairing.Invite | None
+        self, peer: Peer, connect: Connect, invite: invites.Invite | None
     ) -> tuple[Terms, Hello, Exposure | None]:
         gateway = self._gateway
         gateway.require_own_key()
@@ -158,7 +158,7 @@ class Handshakes:
             raise FederationAuthFailed("the proof does not match the handshake")
         check_clock(hello.system_id, hello.time - gateway.clock(), gateway.settings.max_clock_skew)
         if offer.invite is not None:
-            await gateway.store.write(pairing.redeem, gateway, offer.invite, hello.system_id, hello.public_key)
+            await gateway.store.write(invites.redeem, gateway, offer.invite, hello.system_id, hello.public_key)
         peer = gateway.roster.peers.get(hello.system_id)
         if peer is None or peer.hop != peer.id:
             raise FederationAuthFailed(f"{hello.system_id!r} is not a peer of {gateway.id!r}")

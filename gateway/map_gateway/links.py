@@ -18,8 +18,8 @@ from map_gateway import outbox
 from map_gateway.credentials import client_context
 from map_gateway.dialling import DialledPipe
 from map_gateway.handshake import Hello
+from map_gateway.invites import Invite
 from map_gateway.link import PING, WITHDRAWN, Link, Pipe, Terms
-from map_gateway.pairing import Invite
 from map_gateway.pump import Pump
 from map_gateway.records import PeerRecord, audit, change_peer
 from map_gateway.roster import Peer

@@ -12,7 +12,7 @@ from map_gateway.admission import local_id
 from map_gateway.credentials import StillValid
 from map_gateway.gateway import Gateway
 from map_gateway.handshake import LINK_VERSIONS, METHODS, PROTOCOL_VERSIONS, check_version
-from map_gateway.pairing import WELL_KNOWN
+from map_gateway.invites import WELL_KNOWN
 from map_gateway.records import audit
 from map_gateway.roster import Peer
 from map_gateway.sending import address_in

@@ -7,7 +7,7 @@ import pytest
 import trustme
 from msgspec import structs
 
-from map_gateway.pairing import Invite
+from map_gateway.invites import Invite
 from map_schemas import federation as wire
 from map_schemas.errors import AlreadyExists, FederationAuthFailed, InvalidParams
 from tests.support.federation import EVERYTHING, expose, exposure, peer_info, until_linked
