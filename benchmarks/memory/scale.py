@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.memory.conversations import Conversation
 from benchmarks.memory.measuring import fresh_node, millis, timed, until_embedded
 from map_handlers.memory import vectors, writing
-from map_handlers.memory.records import Audience, Record, draft, to_millis
+from map_handlers.memory.records import Audience, Record, draft, read_time
 from map_sdk import connect
 from map_server.extension import installed_extensions
 from map_server.ids import new_id
@@ -73,7 +73,8 @@ async def query_time(conversations: list[Conversation], *, agents: int, each: in
 
 def _fill(tx: Transaction, agent_id: str, turns: list[dict[str, Any]]) -> None:
     owner = Audience.agent(agent_id)
-    records = [Record(id=new_id("mem"), owner=owner, **t | {"created_at": to_millis(t["created_at"])}) for t in turns]
+    dated = [turn | {"created_at": read_time(turn["created_at"], "date")} for turn in turns]
+    records = [Record(id=new_id("mem"), owner=owner, **turn) for turn in dated]
     writing.claim(tx, {agent_id: "agent"})
     writing.insert(tx, list(map(draft, records)))
     model, probe = tx.one("SELECT id, probe FROM memory_models")

@@ -1,12 +1,12 @@
 """Pages of stored records, for tables that have the columns `seq` (the order), `id` (the cursor) and `record`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from msgspec import json
 
 from map_schemas.errors import InvalidParams, QuotaExceeded
-from map_server.extension import Call
+from map_server.extension import Call, settled
 from map_server.paging import MAX_PAGE_BYTES, page_size, take_page
 from map_server.storage.transaction import Reader
 
@@ -90,19 +90,33 @@ class Listing(Generic[T]):
         rows = self.select(reader, "record", rest, *values, fitting)
         return Page([self._decode(record) for (record,) in rows], fitting < len(sizes))
 
-    async def visible_page(
-        self, call: Call, cursor: str | None, limit: int | None, reveals: Callable[[T], Sequence[str]]
+    async def page_where(
+        self,
+        call: Call,
+        cursor: str | None,
+        limit: int | None,
+        keep: Callable[[list[T]], Awaitable[Iterable[T]] | Iterable[T]],
     ) -> Page[T]:
-        """A page without the records that would reveal an agent that the caller may not see."""
+        """A page by a test that SQL cannot make. `keep` is given each batch of records, and chooses among them."""
         kept: list[T] = []
         while True:
             batch = await call.store.read(self.page, cursor, max(page_size(limit) + 1, _FEWEST_SCANNED))
-            await call.node.directory.recall({name for item in batch.items for name in reveals(item)})
-            kept += [item for item in batch.items if call.node.access.sees_all(call.caller, reveals(item))]
+            kept += await settled(keep(batch.items))
             page = Page(*take_page(kept, limit))
             if page.more or not batch.more:
                 return page
             cursor = batch.cursor
+
+    async def visible_page(
+        self, call: Call, cursor: str | None, limit: int | None, reveals: Callable[[T], Sequence[str]]
+    ) -> Page[T]:
+        """A page without the records that would reveal an agent that the caller may not see."""
+
+        async def visible(items: list[T]) -> list[T]:
+            await call.node.directory.recall({name for item in items for name in reveals(item)})
+            return [item for item in items if call.node.access.sees_all(call.caller, reveals(item))]
+
+        return await self.page_where(call, cursor, limit, visible)
 
 
 async def sees_all(call: Call, agent_ids: Sequence[str]) -> bool:

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct, json
 
 from map_handlers.language.words import keywords
 from map_handlers.model_endpoint import EndpointError, ModelEndpoint, Url
+from map_schemas.completions import Completion, completion_request, completions_url
 from map_server.node import Node
 from map_server.settings import Seconds, doc
 
@@ -59,18 +60,6 @@ class Summary(NamedTuple):
     cited: list[str]
     model: str | None = None
     problem: str | None = None
-
-
-class _Message(Struct):
-    content: str
-
-
-class _Choice(Struct):
-    message: _Message
-
-
-class _Completion(Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
 
 
 async def summarize(
@@ -137,13 +126,10 @@ async def _ask_model(
     # As JSON strings, so that no passage can pose as another.
     lines = [f"[{n}] {json.encode(_attributed(p, p.text[:share])).decode()}" for n, p in enumerate(shown, 1)]
     instructions = _INSTRUCTIONS.format(sentences=sentences) + (f" Concentrate on: {focus}" if focus else "")
-    messages = [{"role": "system", "content": instructions}, {"role": "user", "content": "\n".join(lines)}]
-    url = f"{(settings.url or '').rstrip('/')}/chat/completions"
 
     def ask() -> str:
-        with ModelEndpoint(url, settings.api_key, settings.timeout_seconds) as endpoint:
-            answer = endpoint.post({"model": settings.model, "messages": messages}, _Completion)
-        return answer.choices[0].message.content.strip()
+        with ModelEndpoint(completions_url(settings.url or ""), settings.api_key, settings.timeout_seconds) as endpoint:
+            return endpoint.post(completion_request(settings.model, instructions, "\n".join(lines)), Completion).text
 
     cited: dict[str, None] = {}
 

@@ -4,10 +4,10 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Annotated
 
-from msgspec import Meta, Struct, json
+from msgspec import Struct, json
 
+from map_schemas.completions import Completion, completion_request, completions_url
 from map_schemas.councils import Opportunity, Role, Share
 from map_schemas.skills import Abilities
 
@@ -54,18 +54,6 @@ def _by_skills(abilities: Abilities, role: Role) -> Assessment:
     return Assessment(role.role_name, round(fit.score, 3), reasoning)
 
 
-class _Said(Struct):
-    content: str
-
-
-class _Choice(Struct):
-    message: _Said
-
-
-class _Completion(Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
-
-
 class _Verdict(Struct):
     assessments: list[Assessment]
 
@@ -91,7 +79,7 @@ class ModelAssessor:
     ) -> None:
         if not base_url.startswith(("http://", "https://")):
             raise ValueError(f"base_url must start with http:// or https://, not {base_url!r}")
-        self._url = f"{base_url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
+        self._url = completions_url(base_url)
         self._model = model
         self._api_key = api_key
         self._about = about
@@ -119,18 +107,13 @@ class ModelAssessor:
             },
             "roles": opportunity.vacancies,
         }
-        messages = [
-            {"role": "system", "content": _INSTRUCTIONS},
-            {"role": "user", "content": json.encode(facts).decode()},
-        ]
-        body = json.encode({"model": self._model, "messages": messages})
+        body = json.encode(completion_request(self._model, _INSTRUCTIONS, json.encode(facts).decode()))
         request = Request(self._url, body, {"Content-Type": "application/json"})
         if self._api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         with urlopen(request, timeout=self._timeout) as response:
-            said = json.decode(response.read(_MOST_ANSWER_BYTES), type=_Completion).choices[0].message.content
-        # Models think aloud first, and put JSON in code fences.
-        answer = said.rpartition("</think>")[2]
+            answer = json.decode(response.read(_MOST_ANSWER_BYTES), type=Completion).text
+        # Models put JSON in code fences.
         return json.decode(answer[answer.find("{") : answer.rfind("}") + 1], type=_Verdict, strict=False).assessments
 
 

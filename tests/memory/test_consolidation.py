@@ -26,7 +26,7 @@ async def test_a_model_writes_the_summary_unless_it_is_down(start_node, models):
     node = await start_node(memory=NO_EMBEDDER | {"summaries": {"url": f"{models.url}/v1", "model": "small"}})
     ada = await node.join("ada")
     ids = await ada.memory.store_many(TALK)
-    models.reply = "Back up, then migrate [4, 2]. See [99]."
+    models.reply = "<think>Is it [1]?</think>\nBack up, then migrate [4, 2]. See [99]."
 
     written = await ada.memory.summarize()
     assert written.summary == f"Back up, then migrate [{ids[3]}][{ids[1]}]. See [99]."

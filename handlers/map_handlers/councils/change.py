@@ -12,6 +12,7 @@ from msgspec import Raw, json, structs
 from map_handlers.councils import records
 from map_handlers.councils.records import STANDINGS, TRANSITIONS, CouncilRecord, Lease
 from map_handlers.councils.settings import CouncilSettings
+from map_handlers.times import to_datetime
 from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
 from map_schemas.councils import CouncilClosed, NotSeated, Opportunity, Seat, SeatedParams
 from map_schemas.errors import MapError
@@ -50,7 +51,7 @@ class Change:
         self.context = context
         self.record = record
         self.council = record.council
-        self.now: datetime = records.to_datetime(tx.now)
+        self.now: datetime = to_datetime(tx.now)
         self._stored = json.encode(record)
         self._postings: list[Posting] = []
 

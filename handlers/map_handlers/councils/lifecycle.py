@@ -7,7 +7,8 @@ from msgspec import json
 
 from map_handlers.councils import addresses, bidding, records, votes, workspace
 from map_handlers.councils.change import Change, Context, changing
-from map_handlers.councils.records import IS_LIVE, TRANSITIONS, CouncilRecord, to_datetime, to_millis
+from map_handlers.councils.records import IS_LIVE, TRANSITIONS, CouncilRecord
+from map_handlers.times import to_datetime, to_millis, with_zone
 from map_schemas.councils import CloseParams, Council, CreateParams, RoleParams, Seat
 from map_schemas.errors import AlreadyExists, InvalidParams, InvalidState, QuotaExceeded
 from map_server.caller import Actor
@@ -53,7 +54,7 @@ def _drawn_up(now: int, context: Context, actor: Actor, params: CreateParams, ro
         metadata=params.metadata or {},
         status="forming",
         ucxl_address=address,
-        created_at=records.with_zone(params.created_at or to_datetime(now)),
+        created_at=with_zone(params.created_at or to_datetime(now)),
         formation_deadline=deadline,
         open_roles=[],
         seats_per_agent=params.seats_per_agent,

@@ -1,9 +1,10 @@
 """Councils as they are stored, and the states that they pass through."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
 from msgspec import Struct, json
 
+from map_handlers.times import to_datetime, to_millis, with_zone
 from map_schemas.councils import Council, Status
 from map_schemas.errors import InvalidParams, NotFound
 from map_server.storage.transaction import Reader, Topic
@@ -47,9 +48,6 @@ TRANSITIONS: dict[Status, dict[str, Status]] = {
     "degraded": {"filled": "active", "completed": "completed", "cancelled": "cancelled"},
 }
 IS_LIVE = f"status IN ({', '.join(map(repr, TRANSITIONS))})"
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
 
 
 class Lease(Struct, array_like=True, frozen=True):
@@ -156,18 +154,6 @@ def load(reader: Reader, council_id: str) -> CouncilRecord:
 
 def read_standings(reader: Reader) -> list[Standing]:
     return [*map(STANDINGS.decode, reader.column(f"SELECT standing FROM councils WHERE {IS_LIVE}"))]
-
-
-def to_datetime(millis: int) -> datetime:
-    return _EPOCH + millis * _MILLISECOND
-
-
-def to_millis(moment: datetime) -> int:
-    return (with_zone(moment) - _EPOCH) // _MILLISECOND
-
-
-def with_zone(moment: datetime) -> datetime:
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def deadline_of(given: datetime | None, field: str, now: int, default_seconds: float) -> datetime:

@@ -1,6 +1,7 @@
 """What a caller may read of a council, and under which names."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from msgspec import structs
@@ -13,7 +14,6 @@ from map_schemas.addresses import PARTICIPANT_PREFIX
 from map_schemas.councils import HIDDEN, Artifact, Council, ListParams, NotSeated, Proposal, Remark
 from map_server.caller import Caller
 from map_server.extension import Call
-from map_server.paging import page_size, take_page
 from map_server.storage.transaction import Reader
 
 T = TypeVar("T")
@@ -62,13 +62,8 @@ async def page(call: Call, params: ListParams) -> Page[CouncilRecord]:
         return await call.store.read(listing.page, cursor, params.limit)
     if cursor is not None:
         await find(call, cursor)
-    exposed: list[CouncilRecord] = []
-    while True:
-        batch = await call.store.read(listing.page, cursor, page_size(None))
-        exposed += [record for record in batch.items if call.node.router.peers.exposes(system, record.tags)]
-        if (found := Page(*take_page(exposed, params.limit))).more or not batch.more:
-            return found
-        cursor = batch.cursor
+    exposes = partial(call.node.router.peers.exposes, system)
+    return await listing.page_where(call, cursor, params.limit, lambda found: [r for r in found if exposes(r.tags)])
 
 
 async def names_for(call: Call, agent_ids: Iterable[str]) -> dict[str, str]:

@@ -4,8 +4,9 @@ from msgspec import Struct, json
 
 from map_handlers.councils import addresses, archive, artifacts, counting, workspace
 from map_handlers.councils.change import Change
-from map_handlers.councils.records import deadline_of, to_millis
+from map_handlers.councils.records import deadline_of
 from map_handlers.listings import Listing
+from map_handlers.times import to_millis
 from map_schemas import councils as wire
 from map_schemas.councils import AlreadyVoted, Ballot, NotSeated, Outcome, Proposal, Tally, VoteClosed
 from map_schemas.errors import AlreadyExists, NotFound, QuotaExceeded

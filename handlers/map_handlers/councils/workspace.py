@@ -5,12 +5,12 @@ from typing import Any
 from msgspec import json
 
 from map_handlers.councils.change import SYSTEM, Change, Context
-from map_handlers.councils.records import to_datetime
 from map_handlers.mail import conversations, reads, turns
 from map_handlers.mail import records as mail_records
 from map_handlers.mail.membership import Visitor
 from map_handlers.mail.records import MailSettings
 from map_handlers.memory import legacies
+from map_handlers.times import to_datetime
 from map_schemas.addresses import REMOTE_PREFIX
 from map_schemas.councils import Council, DiscussionParams, DiscussParams, Remark, RemarkPage, Seat
 from map_schemas.mail import ListTurnsParams, Turn

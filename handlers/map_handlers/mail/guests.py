@@ -6,15 +6,12 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from map_handlers.listings import Listing, Page
 from map_handlers.mail import reads
 from map_handlers.mail.membership import Visitor
-from map_handlers.mail.records import ConversationRecord
 from map_schemas import mail as wire
 from map_schemas.addresses import REMOTE_PREFIX, split_remote_id
 from map_schemas.federation import FEDERATE
 from map_server.extension import Call, Extension, Handler, settled
-from map_server.paging import take_page
 from map_server.storage.transaction import Reader
 
 # The fields that hold an agent's id, or a list of them. A message's id would tell how many the node has routed.
@@ -45,18 +42,6 @@ def require_admissible(call: Call, name: str, tags: object) -> None:
             f"{name!r} is not an agent of a linked peer to which this conversation is exposed;"
             " the exposure policy's rule for `scopes` decides that, by the conversation's `metadata.tags`"
         )
-
-
-def exposed_page(
-    reader: Reader, found: Listing[ConversationRecord], visitor: Visitor, params: wire.ListParams
-) -> Page[ConversationRecord]:
-    kept: list[ConversationRecord] = []
-    batch = found.page(reader, params.cursor)
-    while True:
-        kept += filter(visitor.may_know_of, batch.items)
-        if (page := Page(*take_page(kept, params.limit))).more or not batch.more:
-            return page
-        batch = found.page(reader, batch.cursor)
 
 
 def names_for(call: Call) -> Callable[[str], str]:

@@ -1,5 +1,7 @@
 """Mail's handlers."""
 
+from functools import partial
+
 from map_handlers.listings import Page, sees_all
 from map_handlers.mail import changes, guests, reads, records, summary
 from map_handlers.mail.guests import visitor_of
@@ -35,7 +37,7 @@ async def list_conversations(call: Call, params: wire.ListParams) -> wire.Conver
     visitor, wanted = visitor_of(call, params), params.filter or wire.ConversationFilter()
     found = reads.conversations(visitor, wanted)
     if visitor.remote:
-        return _listed(await call.store.read(guests.exposed_page, found, visitor, params))
+        return _listed(await found.page_where(call, params.cursor, params.limit, partial(filter, visitor.may_know_of)))
     joined = await call.store.read(reads.joined_by, visitor)
     asked_about = [wanted.participant_id] if wanted.participant_id else []
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from map_handlers.memory import consolidation, reading, rights, writing
 from map_handlers.memory.documents import split_document
 from map_handlers.memory.intake import Intake, Pace, naming_item
-from map_handlers.memory.records import Draft, Record, digest, to_millis
+from map_handlers.memory.records import Draft, Record, digest, read_time
 from map_handlers.memory.selection import namespace_of
 from map_handlers.memory.settings import MemorySettings
 from map_handlers.memory.tables import in_groups
@@ -57,7 +57,7 @@ async def _add(
         id=memory_id,
         owner=owner,
         content=params.content,
-        created_at=now if params.created_at is None else to_millis(params.created_at, "created_at"),
+        created_at=now if params.created_at is None else read_time(params.created_at, "created_at"),
         expires_at=call.node.service(MemorySettings).expiry(params.tier, now),
         kind=params.kind,
         tier=params.tier,

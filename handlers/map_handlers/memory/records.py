@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import filterfalse
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct, json
 
 from map_handlers.language.words import count_terms, is_keyword, is_sign, pieces
+from map_handlers.times import to_datetime, to_millis
 from map_schemas.errors import InvalidParams
 from map_schemas.memory import Attachment, Item, Moment, Share, Tier
 
 _AGENT_SPACE = "agent:"
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
 # As milliseconds this is 1973, and as seconds the year 5138.
 _SMALLEST_MILLIS = 1e11
 # Read as ISO 8601, "1701011200000" would be in January 1701.
@@ -160,16 +159,12 @@ def document_of(owner: Audience, namespace: str | None, source: str) -> str:
     return digest(owner.space, namespace, source)
 
 
-def to_datetime(millis: int) -> datetime:
-    return _EPOCH + millis * _MILLISECOND
-
-
-def to_millis(moment: Moment | datetime, field: str = "") -> int:
+def read_time(moment: Moment | datetime, field: str) -> int:
     try:
         if isinstance(moment, str):
             moment = float(moment) if _UNIX_TIME.fullmatch(moment) else datetime.fromisoformat(moment)
         if isinstance(moment, datetime):
-            millis = ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MILLISECOND
+            millis = to_millis(moment)
         else:
             millis = int(moment if abs(moment) >= _SMALLEST_MILLIS else moment * 1000)
         to_datetime(millis)

@@ -14,10 +14,11 @@ from map_handlers.language import dates
 from map_handlers.language.words import Forms, is_keyword, is_sign, pieces
 from map_handlers.memory import ranking, reading
 from map_handlers.memory.ranking import Evidence, Keys, Rows, Term
-from map_handlers.memory.records import REPEATS, author_term, to_datetime, to_millis
+from map_handlers.memory.records import REPEATS, author_term
 from map_handlers.memory.selection import Selection, Spaces
 from map_handlers.memory.tables import in_groups, one_of
 from map_handlers.memory.vectors import QueryVector
+from map_handlers.times import to_datetime, to_millis
 from map_schemas.memory import Item
 from map_server.ids import now_ms
 from map_server.paging import take_page

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from map_handlers.memory.records import Audience, facet, metadata_facet, to_millis
+from map_handlers.memory.records import Audience, facet, metadata_facet, read_time
 from map_handlers.memory.tables import one_of
 from map_schemas.errors import InvalidParams
 from map_schemas.memory import ConsolidateParams, Filter, IngestParams, StoreParams
@@ -85,5 +85,5 @@ def condition_of(wanted: Filter, now: int) -> Condition:
     for name, moment, test in (("since", wanted.since, "created_at >= ?"), ("until", wanted.until, "created_at < ?")):
         if moment is not None:
             tests.append(test)
-            values.append(to_millis(moment, name))
+            values.append(read_time(moment, name))
     return Condition(" AND ".join(tests), values, len(tests) > 1)

@@ -5,10 +5,11 @@ from functools import cache
 
 from map_handlers.memory import reading, rights
 from map_handlers.memory.intake import Intake, Pace, naming_item
-from map_handlers.memory.records import Audience, Record, to_datetime, to_millis
+from map_handlers.memory.records import Audience, Record, read_time
 from map_handlers.memory.selection import Selection
 from map_handlers.memory.settings import MemorySettings
 from map_handlers.memory.writing import Batch
+from map_handlers.times import to_datetime
 from map_schemas import memory as wire
 from map_schemas.errors import InvalidParams, PermissionDenied
 from map_schemas.memory import Exported, Share
@@ -100,8 +101,8 @@ async def import_(call: Call, params: wire.ImportParams) -> wire.Imported:
                 id=item.id or f"{prefix}{position:04x}",
                 owner=audience(Share(agent=item.agent_id, scope=item.scope)),
                 content=item.content,
-                created_at=now if item.created_at is None else to_millis(item.created_at, "created_at"),
-                expires_at=settings.expiry(item.tier, now) if expiry is None else to_millis(expiry, "expires_at"),
+                created_at=now if item.created_at is None else read_time(item.created_at, "created_at"),
+                expires_at=settings.expiry(item.tier, now) if expiry is None else read_time(expiry, "expires_at"),
                 kind=item.kind,
                 tier=item.tier,
                 namespace=item.namespace,

@@ -67,19 +67,10 @@ def remember_for_scope(
     kind: str,
     tier: Tier = "long",
     author: str | None = None,
-    namespace: str | None = None,
     channel_id: str | None = None,
     metadata: dict[str, Any] | None = None,
-    also_for: Iterable[str] = (),
-    supersedes: Sequence[str] = (),
-) -> str:
-    """Store a memory that belongs to a scope, and return its id. Whoever is a member at the time may read it.
-
-    Args:
-        content: Text or plain JSON values.
-        also_for: Agents that may read it even when they have left the scope, or the scope is gone.
-        supersedes: Ids of the scope's earlier memories that searches should no longer find.
-    """
+) -> None:
+    """Store text or plain JSON as a memory that belongs to a scope. Whoever is a member at the time may read it."""
     record = Record(
         id=new_id("mem"),
         owner=Audience(scope.key, scope.scope.id),
@@ -88,15 +79,11 @@ def remember_for_scope(
         expires_at=settings.expiry(tier, tx.now),
         kind=kind,
         tier=tier,
-        namespace=namespace,
         channel_id=channel_id,
         author=author,
         metadata=metadata,
-        shared=tuple(map(Audience.agent, also_for)),
     )
     insert(tx, [draft(record)])
-    supersede(tx, _own_keys(tx, record.owner, supersedes), record.id)
-    return record.id
 
 
 def store(tx: Transaction, batches: list[Batch]) -> list[int | MapError]:
