@@ -17,7 +17,7 @@ test-console: .venv/.browser  ## Needs chromium on PATH; as root on Debian, inst
 	@command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null
 	$(BIN)/pytest -q tests/console $(ARGS)
 
-test-install: .venv/.dev  ## Installs what is committed.
+test-install: .venv/.dev  ## Installs what is committed, on Python 3.11 and 3.13; micromamba fetches one that is missing.
 	$(BIN)/python -m tests.installing
 
 check: .venv/.dev
@@ -50,7 +50,7 @@ bench: .venv/.runtime benchmarks/loadgen/node_modules/.installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 ifndef ARGS
 	$(MAKE) .venv/.dev
-	for part in sdk scale federation councils cluster; do $(BIN)/python -m benchmarks.$$part || exit; done
+	for part in sdk interfaces scale federation councils cluster; do $(BIN)/python -m benchmarks.$$part || exit; done
 endif
 
 chaos: .venv/.dev

@@ -4,7 +4,6 @@ Each agent is a process of its own: `python council.py FOLDER NAME` runs one.
 """
 
 import asyncio
-import os
 import sys
 
 from scratch_node import scratch_node
@@ -94,9 +93,8 @@ async def convene(convener: Client, processes: dict[str, asyncio.subprocess.Proc
     print(f"  {design.ucxl_address}\n  {design.content_hash}")
 
 
-async def main() -> None:
-    os.environ["MAPNODE_MEMORY_EMBEDDER_KIND"] = "none"  # So that the demo downloads no model.
-    async with scratch_node() as folder, connect(data=folder) as convener:
+async def main(folder: str) -> None:
+    async with connect(data=folder) as convener:
         processes: dict[str, asyncio.subprocess.Process] = {}
         try:
             for name in AGENTS:
@@ -112,4 +110,8 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(*sys.argv[1:]) if sys.argv[1:] else main())
+    if sys.argv[1:]:
+        asyncio.run(serve(*sys.argv[1:]))
+    else:
+        with scratch_node() as node:
+            asyncio.run(main(node.folder))

@@ -35,8 +35,8 @@ async def work() -> None:
         await worker.run_forever()
 
 
-async def coordinate() -> None:
-    async with scratch_node() as folder, connect(data=folder, name="coordinator") as coordinator:
+async def coordinate(folder: str) -> None:
+    async with connect(data=folder, name="coordinator") as coordinator:
         children = [await coordinator.spawn(f"worker-{n}", role="worker", credential_minutes=10) for n in (1, 2, 3)]
         processes = [
             await asyncio.create_subprocess_exec(sys.executable, __file__, "work", env=os.environ | child.env)
@@ -59,4 +59,8 @@ async def coordinate() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(work() if sys.argv[1:] == ["work"] else coordinate())
+    if sys.argv[1:] == ["work"]:
+        asyncio.run(work())
+    else:
+        with scratch_node() as node:
+            asyncio.run(coordinate(node.folder))

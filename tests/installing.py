@@ -1,5 +1,6 @@
 """`make test-install`: each way of installing works in an empty environment outside the checkout."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,34 +9,74 @@ from pathlib import Path
 from tests.support.process import clean_environment
 
 ROOT = Path(__file__).parents[1]
+VERSIONS = ("3.11", "3.13")
+DEMOS = {
+    "team.py": "Most common: [('the', 8)",
+    "federation.py": "outage, number 3",
+    "council.py": "Its design is accepted",
+}
 
 
 def run(*command, **options):
-    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+    done = subprocess.run(
+        list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, timeout=900, **options
+    )
+    return done.stdout
 
 
-def environment_with(folder, *requirements):
-    run(sys.executable, "-m", "venv", folder)
+def python(version):
+    """The one on PATH if it runs, which a version manager's stub may not; else conda-forge's."""
+    ours = ROOT / f".cache/python{version}"
+    for program in filter(None, (sys.executable, shutil.which(f"python{version}"), shutil.which(ours / "bin/python"))):
+        if subprocess.run([program, "-V"], capture_output=True, text=True).stdout.startswith(f"Python {version}."):
+            return program
+    if shutil.which("micromamba") is None:
+        sys.exit(f"This needs python{version} on PATH, or micromamba to install it.")
+    run("micromamba", "create", "-q", "-y", "-p", ours, "-c", "conda-forge", f"python={version}")
+    return ours / "bin/python"
+
+
+def environment_with(folder, interpreter, *requirements):
+    run(interpreter, "-m", "venv", folder)
     run(folder / "bin/pip", "install", "-q", "--no-compile", "--disable-pip-version-check", *requirements)
     return folder / "bin"
 
 
+def check_serving(server, sdk, options):
+    with subprocess.Popen([server / "mapnode", "serve", "--port", "0"], stdout=subprocess.PIPE, **options) as node:
+        try:
+            node.stdout.readline()
+            assert run(sdk / "python", "hello.py", **options) == "ada says: patch 42 looks good\n"
+            assert run(server / "mapnode", "call", "x-notes/read", "--json", **options) == '{"notes":[]}\n'
+        finally:
+            node.terminate()
+
+
 def main(scratch):
     run(sys.executable, "-m", "build", "--outdir", scratch, ROOT)  # The wheel is built from the sdist.
-    sdk = environment_with(scratch / "sdk", f"git+{ROOT.as_uri()}#subdirectory=sdk")
+    examples = shutil.copytree(ROOT / "examples", scratch / "examples")
+    environment = clean_environment(MAPNODE_DATA=str(scratch / "data"), MAPNODE_MEMORY_EMBEDDER_KIND="none")
+    environment.pop("PYTHONPATH", None)
+    options = {"cwd": examples, "env": environment}
+
+    sdk = environment_with(scratch / "sdk", sys.executable, f"git+{ROOT.as_uri()}#subdirectory=sdk")
     installed = {line.partition("==")[0] for line in run(sdk / "pip", "freeze").splitlines() if "==" in line}
     assert installed == {"msgspec", "platformdirs", "websockets"}, installed
-    for name, source in {"wheel": next(scratch.glob("*.whl")), "git": f"git+{ROOT.as_uri()}"}.items():
-        server = environment_with(scratch / name, source, ROOT / "examples/notes_extension")
-        options = {"cwd": scratch, "env": clean_environment(MAPNODE_DATA=str(scratch / f"{name}-data"))}
-        with subprocess.Popen([server / "mapnode", "serve", "--port", "0"], stdout=subprocess.PIPE, **options) as node:
-            try:
-                node.stdout.readline()
-                assert run(sdk / "python", ROOT / "examples/hello.py", **options) == "ada says: patch 42 looks good\n"
-                assert run(server / "mapnode", "call", "x-notes/read", "--json", **options) == '{"notes":[]}\n'
-            finally:
-                node.terminate()
-        print(f"{name}: serves, with a third party's extension, to an SDK installed alone")
+
+    for version in VERSIONS:
+        server = environment_with(scratch / version, python(version), next(scratch.glob("*.whl")))
+        for demo, expected in DEMOS.items():
+            assert expected in (printed := run(server / "python", demo, **options)), printed
+        print(f"wheel on Python {version}: runs the three demos", flush=True)
+        run(server / "pip", "install", "-q", "--disable-pip-version-check", examples / "notes_extension")
+        check_serving(server, sdk, options)
+        print(
+            f"wheel on Python {version}: serves, with a third party's extension, to an SDK installed alone", flush=True
+        )
+
+    server = environment_with(scratch / "git", sys.executable, f"git+{ROOT.as_uri()}", examples / "notes_extension")
+    check_serving(server, sdk, options)
+    print("git: serves likewise")
 
 
 if __name__ == "__main__":
