@@ -9,11 +9,14 @@ from typing import Annotated, Any
 import typer
 
 Data = Annotated[Path | None, typer.Option("--data", metavar="DIR", help="The node's data folder.")]
+Url = Annotated[str | None, typer.Option("--url", help="A node elsewhere; or set MAP_URL.")]
+Token = Annotated[str | None, typer.Option("--token", help="Its token; or set MAP_TOKEN.")]
+Ca = Annotated[Path | None, typer.Option("--ca", help="Certificates to trust; or set MAP_CA.")]
 _SHARED = {
     "data": (Data, None),
-    "url": (Annotated[str | None, typer.Option("--url", help="A node elsewhere; or set MAP_URL.")], None),
-    "token": (Annotated[str | None, typer.Option("--token", help="Its token; or set MAP_TOKEN.")], None),
-    "ca": (Annotated[Path | None, typer.Option("--ca", help="Certificates to trust; or set MAP_CA.")], None),
+    "url": (Url, None),
+    "token": (Token, None),
+    "ca": (Ca, None),
     "as_json": (Annotated[bool, typer.Option("--json", help="Print JSON.")], False),
 }
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

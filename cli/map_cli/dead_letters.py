@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 app = group("Read and retry the messages that could not be delivered.")
 
+_AT_ONCE = 100  # Calls made together share a commit.
+
 Ids = Annotated[list[str] | None, Argument(help="As `list` shows them.")]
 All = Annotated[bool, Option("--all", help="Every dead letter.")]
 Recipient = Annotated[str | None, Option(help="Only those that were for this agent.")]
@@ -72,9 +74,12 @@ async def retry(node: "Remote", ids: Ids = None, every: All = False, recipient: 
 @remote
 async def discard(node: "Remote", ids: Ids = None, every: All = False, recipient: Recipient = None) -> None:
     """Drop them for good."""
+    import asyncio
+
     from map_schemas.delivery import DISCARD_DEAD_LETTER, DeadLetterParams
 
     chosen = await _chosen(node, ids, every, recipient)
-    for letter_id in chosen:
-        await node.call(DISCARD_DEAD_LETTER, DeadLetterParams(letter_id))
+    for start in range(0, len(chosen), _AT_ONCE):
+        some = chosen[start : start + _AT_ONCE]
+        await asyncio.gather(*(node.call(DISCARD_DEAD_LETTER, DeadLetterParams(letter_id)) for letter_id in some))
     node.show(chosen, lambda: output.line(f"Dropped {len(chosen)}."))

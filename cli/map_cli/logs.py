@@ -1,9 +1,7 @@
 """The node's log, on standard error: lines for people, or JSON for a collector."""
 
 import logging
-import os
 from datetime import UTC, datetime
-from pathlib import Path
 
 from map_cli.output import compact, printable
 
@@ -50,13 +48,3 @@ def configure(level: str, form: str) -> None:
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("mapnode").setLevel(level.upper())
-
-
-def warn_of_unread_settings(folder: Path) -> None:
-    """People put the file in the working folder, and Notepad adds `.txt` to its name."""
-    from map_server.config import CONFIG_FILE
-
-    wanted = folder / CONFIG_FILE
-    for stray in filter(os.path.isfile, (Path(CONFIG_FILE).absolute(), folder / f"{CONFIG_FILE}.txt")):
-        if not os.path.isfile(wanted):  # noqa: PTH113  (Path.is_file raises in a closed folder)
-            logging.getLogger("mapnode").warning("%s is not read; name it %s, or give it as --config", stray, wanted)

@@ -1,27 +1,44 @@
 """The `mapnode` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
 
 import typer
 
-from map_cli import agents, bridge, console, councils, dead_letters, memory, messages, migrate, node, peers, tokens
+from map_cli import (
+    agents,
+    backups,
+    bridge,
+    console,
+    councils,
+    dead_letters,
+    keys,
+    memory,
+    messages,
+    migrate,
+    node,
+    peers,
+    tokens,
+)
 from map_cli.common import group
 from map_schemas import __version__
 
 app = group("The server that teams of AI agents meet on. Start with `mapnode serve`.")
 app.add_typer(node.app)
+app.add_typer(backups.app)
 app.add_typer(migrate.app)
 app.add_typer(console.app)
 app.add_typer(bridge.app)
 app.add_typer(messages.app)
 app.add_typer(agents.app, name="agents")
 app.add_typer(tokens.app, name="token")
-app.add_typer(node.certificates, name="cert")
+app.add_typer(keys.certificates, name="cert")
 app.add_typer(dead_letters.app, name="dead-letters")
 app.add_typer(peers.app, name="peer")
-app.add_typer(peers.keys, name="key")
+app.add_typer(keys.app, name="key")
 app.add_typer(memory.app, name="memory")
 app.add_typer(councils.app, name="council")
 
@@ -34,6 +51,9 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    # Looking for garbage among what is imported, and again on the way out, would be a third of a command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Agents write in scripts that a terminal may not know.
     try:

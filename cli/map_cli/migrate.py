@@ -7,6 +7,7 @@ from typer import Option
 
 from map_cli import output
 from map_cli.common import Data, group
+from map_cli.local import folder_of, read_settings
 
 app = group("")
 
@@ -19,9 +20,7 @@ def migrate(
     """Copy a stopped SQLite node into PostgreSQL, and verify the copy. The original stays as it is."""
     import asyncio
 
-    from map_sdk._discovery import data_folder
-
-    rows = asyncio.run(_migrate(data_folder(data), database))
+    rows = asyncio.run(_migrate(folder_of(data), database))
     output.note(f"Copied and verified {rows} rows. Start each node with `mapnode serve --database URL`.")
     output.note("From now on back up with pg_dump: `mapnode backup` would save the old SQLite file.")
 
@@ -33,7 +32,6 @@ async def _migrate(folder: Path, database: str) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
-    from map_cli.node import read_settings
     from map_server.node import Node, setup_errors
     from map_server.problems import SetupError
     from map_server.storage.engine import create_engine

@@ -1,44 +1,23 @@
-"""Commands about the node itself."""
+"""`mapnode serve` and `status`."""
 
-import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from map_cli import output
 from map_cli.common import Data, group, remote
+from map_cli.local import folder_of, read_settings, warn_of_unread_settings
 
 if TYPE_CHECKING:
     from map_cli.remote import Remote
-    from map_server.extension import Extension
     from map_server.node import Node
-    from map_server.settings import Settings
 
 app = group("")
-certificates = group("The node's own certificate authority.")
-
-
-def _folder(data: Path | None) -> Path:
-    from map_sdk._discovery import data_folder
-
-    return data_folder(data)
-
-
-def read_settings(folder: Path, config: Path | None, flags: dict[str, Any]) -> "tuple[Settings, list[Extension]]":
-    from map_server.config import CONFIG_FILE, load_settings
-    from map_server.extension import installed_extensions
-
-    if chosen := config or os.environ.get("MAPNODE_CONFIG"):
-        config = Path(chosen).expanduser()
-    elif os.path.isfile(folder / CONFIG_FILE):  # noqa: PTH113  (Path.is_file raises in a closed folder)
-        config = folder / CONFIG_FILE
-    extensions = installed_extensions()
-    return load_settings(extensions, config, os.environ, flags), extensions
 
 
 @app.command()
@@ -68,11 +47,11 @@ def serve(
     from map_cli import logs
     from map_server.run import run
 
-    settings, extensions = read_settings(_folder(data), config, flags)
+    settings, extensions = read_settings(folder_of(data), config, flags)
     logs.configure(settings.log_level, settings.log_format)
     if config is None:
-        logs.warn_of_unread_settings(_folder(data))
-    run(_folder(data), settings, extensions, lambda node: _greet(node, data))
+        warn_of_unread_settings(folder_of(data))
+    run(folder_of(data), settings, extensions, lambda node: _greet(node, data))
 
 
 def _greet(node: "Node", data: Path | None) -> None:
@@ -116,33 +95,3 @@ async def status(node: "Remote") -> None:
     node.show(found, lambda: output.table((), rows, ""))
     if not found.healthy:
         raise typer.Exit(1)
-
-
-@app.command()
-def backup(file: Annotated[Path, typer.Argument(help="The tar file to write.")], data: Data = None) -> None:
-    """Save everything, keys and tokens included, while the node runs or not."""
-    from map_server.backup import back_up
-
-    back_up(_folder(data), file)
-    output.note(f"Wrote {file} ({output.size(file.stat().st_size)}). It holds keys and tokens: keep it private.")
-
-
-@app.command()
-def restore(file: Annotated[Path, typer.Argument(help="What `mapnode backup` wrote.")], data: Data = None) -> None:
-    """Bring a backup back, into a folder that holds no node's data."""
-    from map_server.backup import restore as restore_into
-
-    restore_into(file, _folder(data))
-    output.note(f"Restored into {_folder(data)}.")
-
-
-@certificates.command()
-def export(data: Data = None) -> None:
-    """Print the certificate that clients and browsers must trust to reach a node started with --tls."""
-    from map_server.problems import SetupError
-    from map_server.transport.tls import authority_certificate
-
-    try:
-        sys.stdout.write(authority_certificate(_folder(data)).decode())
-    except OSError as error:
-        raise SetupError(f"cannot use {_folder(data)}: {error.strerror}; start the node with --tls first") from None

@@ -42,11 +42,12 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]], if_empty: st
         note(if_empty)
         return
     cells = [list(heading), *cells] if heading else cells
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(
-            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+    columns = []
+    for column in zip(*cells, strict=True):
+        widths = [*map(cell_len, column)]
+        widest = max(widths)
+        columns.append([cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)])
+    print("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
 
 
 def moment(millis: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str | None:

@@ -1,4 +1,4 @@
-"""`mapnode peer` and `mapnode key`."""
+"""`mapnode peer`."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,10 +9,9 @@ from map_cli.common import group, remote, seconds
 
 if TYPE_CHECKING:
     from map_cli.remote import Remote
-    from map_schemas.federation import AgentExposure, Exposure, KeyInfo, ScopeExposure
+    from map_schemas.federation import AgentExposure, Exposure, ScopeExposure
 
 app = group("Pair with other systems, and choose what they see.")
-keys = group("The key that this system signs with.")
 
 _LEVELS = "none, gateway, all or tagged:TAG,TAG"
 Expose = Annotated[str | None, Option(metavar="WHAT", help=f"The agents and scopes that it sees: {_LEVELS}.")]
@@ -179,28 +178,3 @@ async def audit(
     found.reverse()
     rows = [(output.moment(entry.at), entry.kind, entry.peer, entry.detail) for entry in found]
     node.show(found, lambda: output.table(("TIME", "WHAT", "PEER", "DETAIL"), rows, "Nothing has happened yet."))
-
-
-def _show_key(node: "Remote", key: "KeyInfo") -> None:
-    node.show(key, lambda: print(key.public_key, flush=True))
-    output.note(f"That is the public key of {key.system_id}. Its id is {key.key_id}.")
-
-
-@keys.command()
-@remote
-async def show(node: "Remote") -> None:
-    """Print the public key, for a peer's `public_key` setting."""
-    from map_schemas.base import Empty
-    from map_schemas.federation import SHOW_KEY
-
-    _show_key(node, await node.call(SHOW_KEY, Empty()))
-
-
-@keys.command()
-@remote
-async def rotate(node: "Remote") -> None:
-    """Sign with a new key. The old one vouches for it, so peers follow by themselves."""
-    from map_schemas.base import Empty
-    from map_schemas.federation import ROTATE_KEY
-
-    _show_key(node, await node.call(ROTATE_KEY, Empty()))

@@ -11,6 +11,7 @@ from msgspec import ValidationError, json
 
 from map_cli import output
 from map_cli.common import Command
+from map_cli.local import read_settings
 from map_schemas.errors import InvalidParams, PermissionDenied
 from map_schemas.local import ADMIN_TOKEN_FILE
 from map_schemas.method import Method
@@ -82,7 +83,6 @@ async def _connect(locator: Locator) -> Client:
 
 
 async def _run_offline(command: Command, folder: Path, as_json: bool, arguments: dict[str, Any]) -> None:
-    from map_cli.node import read_settings
     from map_server.node import Node
 
     async def call(method: Method[Any, Any], params: Any) -> Any:

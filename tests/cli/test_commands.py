@@ -8,6 +8,7 @@ import pytest
 
 from map_sdk import connect
 from tests.support.process import NodeProcess, mapnode
+from tests.support.wire import until
 
 
 def run(node, *arguments, **options):
@@ -58,6 +59,20 @@ async def test_dead_letters_are_listed_and_retried(node):
     assert "handler_failed: too hard" in (await run(node, "dead-letters", "list")).stdout
     await run(node, "dead-letters", "retry", "--all")
     assert (await (await node.join("bob")).receive()).payload == "hard one"
+
+
+async def test_dead_letters_are_discarded(node):
+    ada, bob, admin = await node.join("ada"), await node.join("bob"), await node.admin()
+    await asyncio.gather(*(ada.send("bob", number) for number in range(150)))
+    for _ in range(150):
+        (await bob.receive(20)).reject("no")
+
+    async def all_failed():
+        return (await admin.call("x-admin/status"))["deadLetters"] == 150
+
+    await until(all_failed)
+    assert (await run(node, "dead-letters", "discard", "--all")).stdout == "Dropped 150.\n"
+    assert (await admin.call("x-admin/status"))["deadLetters"] == 0
 
 
 @pytest.mark.sqlite_only

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from map_cli.common import Data, group
+from map_cli.common import Ca, Data, Token, Url, group
 
 app = group("")
 
@@ -19,9 +19,9 @@ def mcp(
     description: Annotated[str | None, Option(help="What it is good at, for other agents to read.")] = None,
     scopes: Annotated[list[str] | None, Option("--scope", help="A scope to join.")] = None,
     data: Data = None,
-    url: Annotated[str | None, Option(help="A node elsewhere; or set MAP_URL.")] = None,
-    token: Annotated[str | None, Option(help="Its token; or set MAP_TOKEN.")] = None,
-    ca: Annotated[Path | None, Option(help="Certificates to trust; or set MAP_CA.")] = None,
+    url: Url = None,
+    token: Token = None,
+    ca: Ca = None,
 ) -> None:
     """Make an MCP host, such as Claude Code or Cursor, an agent."""
     options: dict[str, Any] = {key: value for key, value in locals().items() if value is not None}

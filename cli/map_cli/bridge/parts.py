@@ -14,7 +14,6 @@ from msgspec import DecodeError, Raw, json
 from map_cli import output
 from map_schemas.local import APP_NAME
 from map_sdk import NotFound
-from map_server.folder import write_private
 
 PART_BYTES = 16 * 1024
 _KEPT_DAYS = 7
@@ -44,6 +43,8 @@ class Parts:
         raise NotFound(f"{handle!r} is not a `more` from the last {_KEPT_DAYS} days")
 
     def _keep(self, text: bytes) -> str:
+        from map_server.folder import write_private
+
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for file in self._folder.iterdir():
             with suppress(FileNotFoundError):  # Another bridge may be at it too.
