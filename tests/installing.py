@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.process import clean_environment
@@ -56,27 +57,29 @@ def main(scratch):
     run(sys.executable, "-m", "build", "--outdir", scratch, ROOT)  # The wheel is built from the sdist.
     examples = shutil.copytree(ROOT / "examples", scratch / "examples")
     environment = clean_environment(MAPNODE_DATA=str(scratch / "data"), MAPNODE_MEMORY_EMBEDDER_KIND="none")
-    environment.pop("PYTHONPATH", None)
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+        environment.pop(name, None)
     options = {"cwd": examples, "env": environment}
+    wheel, git, notes = next(scratch.glob("*.whl")), f"git+{ROOT.as_uri()}", examples / "notes_extension"
 
-    sdk = environment_with(scratch / "sdk", sys.executable, f"git+{ROOT.as_uri()}#subdirectory=sdk")
+    with ThreadPoolExecutor() as pool:
+        installs = [
+            pool.submit(environment_with, scratch / "sdk", sys.executable, f"{git}#subdirectory=sdk"),
+            pool.submit(environment_with, scratch / "git", sys.executable, git, notes),
+            *(pool.submit(environment_with, scratch / version, python(version), wheel) for version in VERSIONS),
+        ]
+    sdk, from_git, *from_wheel = (install.result() for install in installs)
+
     installed = {line.partition("==")[0] for line in run(sdk / "pip", "freeze").splitlines() if "==" in line}
     assert installed == {"msgspec", "platformdirs", "websockets"}, installed
-
-    for version in VERSIONS:
-        server = environment_with(scratch / version, python(version), next(scratch.glob("*.whl")))
+    check_serving(from_git, sdk, options)
+    print("git: serves, with a third party's extension, to an SDK installed alone", flush=True)
+    for version, server in zip(VERSIONS, from_wheel, strict=True):
         for demo, expected in DEMOS.items():
             assert expected in (printed := run(server / "python", demo, **options)), printed
-        print(f"wheel on Python {version}: runs the three demos", flush=True)
-        run(server / "pip", "install", "-q", "--disable-pip-version-check", examples / "notes_extension")
+        run(server / "pip", "install", "-q", "--disable-pip-version-check", notes)
         check_serving(server, sdk, options)
-        print(
-            f"wheel on Python {version}: serves, with a third party's extension, to an SDK installed alone", flush=True
-        )
-
-    server = environment_with(scratch / "git", sys.executable, f"git+{ROOT.as_uri()}", examples / "notes_extension")
-    check_serving(server, sdk, options)
-    print("git: serves likewise")
+        print(f"wheel on Python {version}: runs the three demos, and serves likewise", flush=True)
 
 
 if __name__ == "__main__":
