@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
