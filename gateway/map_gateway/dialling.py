@@ -1,7 +1,6 @@
 """The dialling side's WebSocket."""
 
 import asyncio
-import logging
 import ssl
 from contextlib import suppress
 from typing import Any
@@ -21,11 +20,9 @@ from map_schemas.federation import (
     LinkFrame,
     NoCommonVersion,
 )
+from map_schemas.framing import QUIET
 from map_server.rpc.frames import nests_deeper
 from map_server.settings import Limits
-
-# At debug level websockets would log frames, credentials included.
-_QUIET = logging.Logger("mapnode.websockets", logging.CRITICAL)
 
 
 class _Frame(Struct):
@@ -61,7 +58,7 @@ class DialledPipe:
             compression=None,
             ping_interval=None,
             max_size=limits.message_bytes,
-            logger=_QUIET,
+            logger=QUIET,
         )
         return cls(socket, limits)
 

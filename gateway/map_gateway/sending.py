@@ -25,7 +25,7 @@ from map_server.delivery.recipients import WIDE_FORMS
 from map_server.delivery.router import read_meta
 from map_server.ids import new_id
 from map_server.log.entries import MessageEntry
-from map_server.storage.store import Lane
+from map_server.storage.lane import Lane
 from map_server.storage.transaction import Transaction
 
 if TYPE_CHECKING:

@@ -1,8 +1,7 @@
 """Who is calling."""
 
-from asyncio import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from map_schemas.capabilities import ANYONE, Capability, Role
 from map_schemas.errors import InsufficientScope, PermissionDenied
@@ -31,7 +30,7 @@ class Caller:
         operator: It connected as a `system` participant, and sees past visibility and scope policies.
         bound_to: Its credential was delegated, and is good for this agent and its descendants only.
         system: The peer system that it belongs to, if it is not of this one.
-        last_posted: Its latest send that needed a commit. Until that is done, later ones must not overtake it.
+        last_posted: The lane's turn for its latest send that needed a commit. Later ones must not overtake that.
     """
 
     participant: str
@@ -43,7 +42,7 @@ class Caller:
     operator: bool = False
     bound_to: str | None = None
     system: str | None = None
-    last_posted: Future[Any] | None = None
+    last_posted: int = 0
 
     @classmethod
     def anonymous(cls) -> "Caller":

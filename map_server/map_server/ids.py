@@ -2,12 +2,16 @@
 
 import secrets
 import time
+from contextlib import suppress
 
 from map_schemas.addresses import PARTICIPANT_PREFIX, REMOTE_PREFIX
 
 POOL_PREFIX = "pool://"
 RESERVED_PREFIXES = (PARTICIPANT_PREFIX, POOL_PREFIX, REMOTE_PREFIX)
 RESERVED_IDS = frozenset({"gateway", "system"})
+
+# Drawn many at a time, since each system call hands the interpreter lock over.
+_random_parts: list[str] = []
 
 
 def now_ms() -> int:
@@ -16,4 +20,7 @@ def now_ms() -> int:
 
 def new_id(kind: str) -> str:
     """An unguessable id that sorts by creation time, which keeps inserts at the end of an index."""
-    return f"{kind}_{now_ms():011x}{secrets.token_hex(8)}"
+    while True:
+        with suppress(IndexError):  # Any thread may take the last.
+            return f"{kind}_{now_ms():011x}{_random_parts.pop()}"
+        _random_parts.extend(secrets.token_bytes(1024).hex(" ", 8).split())

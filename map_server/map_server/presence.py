@@ -60,6 +60,7 @@ class Presence:
         self.online: dict[str, Connection] = {}
         self.by_link: dict[str | None, Connection] = {}
         self.stopping = False
+        self._starts = node.store.lane(sessions.start)
         node.store.on(SESSIONS, self._session_changed)
         node.directory.agent_listeners.append(self._agent_changed)
         node.tokens.revocation_listeners.append(self._token_revoked)
@@ -143,7 +144,7 @@ class Presence:
                 moved = structs.replace(earlier, link=session.link, node=node.id, confirms=confirms, policy=policy)
                 if await node.store.write(sessions.resume, structs.replace(moved, active_at=now)):
                     return True
-            await node.store.write(sessions.start, session)
+            await self._starts.submit(session)
         except Exhausted:
             # An operator must be able to look at a node whose disk is full.
             if wanted or hello.participant_type == "agent":

@@ -87,6 +87,7 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._ids = count(1)
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = float("inf")
         self._pending: dict[int, _Pending] = {}
 
     def call(
@@ -120,7 +121,8 @@ class Channel:
         if sent and self.socket is None:
             raise ConnectionLost("the connection was lost while it was being set up")
         self._pending[request_id] = _Pending(future, method.name, frame, read, again, seconds, deadline, sent)
-        self._expire_by(deadline)
+        if deadline < self._timer_due:
+            self._expire_by(deadline)
         if sent and self.socket is not None:
             self.socket.send(frame)
         return future
@@ -181,17 +183,16 @@ class Channel:
 
     def _expire_by(self, deadline: float) -> None:
         """One timer serves all calls; a timer for each would cost as much as the call."""
-        if self._timer is None or deadline < self._timer.when():
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(deadline, self._expire)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_due = self._loop.call_at(deadline, self._expire), deadline
 
     def _expire(self) -> None:
-        self._timer, now = None, self._loop.time()
+        self._timer_due, now = float("inf"), self._loop.time()
         for request_id, pending in list(self._pending.items()):
             if pending.deadline <= now:
                 self._fail(request_id, Timeout(f"{pending.method} was not answered in {pending.seconds:g} s"))
-            else:
+            elif pending.deadline < self._timer_due:
                 self._expire_by(pending.deadline)
 
     def _fail(self, request_id: int, error: MapError) -> None:

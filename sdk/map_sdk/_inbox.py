@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -71,30 +71,33 @@ class _Line:
 
     def __init__(self) -> None:
         self.ids: dict[str, Message] = {}
-        self._by_sender: dict[str | None, deque[Message]] = {}
+        self._by_sender: defaultdict[str | None, deque[Message]] = defaultdict(deque)
         self._tickets: list[tuple[int, int, str | None, Message]] = []
         self._numbers = count()
 
     def add(self, message: Message, rank: int) -> None:
         sender = None if rank == STEERING_RANK else message.sender
         self.ids[message.id] = message
-        self._by_sender.setdefault(sender, deque()).append(message)
+        self._by_sender[sender].append(message)
         heapq.heappush(self._tickets, (rank, next(self._numbers), sender, message))
 
     def withdraw(self, message_id: str) -> None:
         self.ids.pop(message_id, None)
 
     def take(self) -> Message | None:
-        while self._tickets:
-            *_, sender, wanted = self._tickets[0]
-            if self.ids.get(wanted.id) is not wanted:
-                heapq.heappop(self._tickets)
+        ids, tickets = self.ids, self._tickets
+        while tickets:
+            _, _, sender, wanted = tickets[0]
+            if ids.get(wanted.id) is not wanted:
+                heapq.heappop(tickets)
                 continue
-            message = self._by_sender[sender].popleft()
-            if not self._by_sender[sender]:
+            theirs = self._by_sender[sender]
+            if (message := theirs.popleft()) is wanted:
+                heapq.heappop(tickets)
+            if not theirs:
                 del self._by_sender[sender]
-            if self.ids.get(message.id) is message:
-                return self.ids.pop(message.id)
+            if ids.get(message.id) is message:
+                return ids.pop(message.id)
         self._by_sender.clear()
         return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import secrets
 import ssl
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from websockets.http11 import Response
 from websockets.protocol import State
 
 from map_schemas.errors import AuthFailed, MapError
+from map_schemas.framing import QUIET, client_frame, masks
 from map_schemas.local import CHALLENGE_HEADER, PROOF_HEADER, proof
 from map_sdk._discovery import Target
 from map_sdk.errors import ConnectFailed
@@ -22,8 +22,6 @@ from map_sdk.errors import ConnectFailed
 _OPEN_SECONDS = 10
 _CLOSE_SECONDS = 1
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
-# At debug level websockets would log headers and frames, tokens included.
-_QUIET = logging.Logger("map_sdk.websockets", logging.CRITICAL)
 
 
 class Socket(asyncio.Protocol):
@@ -36,7 +34,8 @@ class Socket(asyncio.Protocol):
         self._heartbeat = heartbeat
         self._on_text = on_text
         self._loop = asyncio.get_running_loop()
-        self._websocket = ClientProtocol(target.uri, max_size=None, logger=_QUIET)
+        self._websocket = ClientProtocol(target.uri, max_size=None, logger=QUIET)
+        self._masks = masks()
         self._challenge = secrets.token_hex(16)
         self._opened: asyncio.Future[MapError | None] = self._loop.create_future()
         self.closed: asyncio.Future[tuple[int, str]] = self._loop.create_future()
@@ -69,7 +68,7 @@ class Socket(asyncio.Protocol):
     def send(self, text: bytes) -> None:
         """On a socket that is closing, nothing happens; `closed` tells of it."""
         if self._websocket.state is State.OPEN:
-            self._websocket.send_text(text)
+            self._websocket.writes.append(client_frame(text, next(self._masks)))
             if not self._flush_due:
                 self._flush_due = True
                 self._loop.call_soon(self._flush)

@@ -259,7 +259,7 @@ class Client:
             extras |= self._own_key(timeout)
         if extras:
             meta["_meta"] = extras
-        params = SendParams(Raw(encode(to)), Raw(encode(payload)), Raw(encode(meta)), self._sender)
+        params = SendParams(to, payload, meta, self._sender)  # type: ignore[arg-type]  # Encoded in one pass.
         return self._channel.call(
             SEND_MESSAGE, params, repeatable="idempotencyKey" in extras, timeout=timeout, then=then
         )

@@ -33,13 +33,17 @@ class Message:
         self.interrupted = False
         self._inbox = inbox
         self._envelope = envelope
+        self._payload: Any = UNSET
 
     def __repr__(self) -> str:
         return f"Message(id={self.id!r}, sender={self.sender!r}, payload={self.payload!r})"
 
-    @cached_property
+    @property
     def payload(self) -> Any:
-        return _decode(self.raw_payload)
+        # Not a cached_property, whose lock on Python 3.11 costs more than reading a small payload.
+        if self._payload is UNSET:
+            self._payload = _decode(self.raw_payload)
+        return self._payload
 
     @property
     def raw_payload(self) -> bytes:

@@ -25,8 +25,7 @@ def acknowledge(call: Call, params: wire.AckParams) -> Empty:
     elif params.message_ids is None:
         raise InvalidParams("`messageId` or `messageIds` is needed")
     for courier in _couriers(call, params.agent_id):
-        if held := [message_id for message_id in message_ids if message_id in courier.in_flight]:
-            courier.confirm(held)
+        courier.confirm(message_ids)
     return Empty()
 
 

@@ -19,7 +19,7 @@ from map_schemas.errors import PermissionDenied
 from map_schemas.skills import capabilities_of
 from map_server.extension import Call, Extension
 from map_server.node import Node
-from map_server.storage.store import Lane
+from map_server.storage.lane import Lane
 from map_server.storage.transaction import Transaction
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import json, structs
@@ -14,7 +14,7 @@ from map_handlers.memory.writing import Batch
 from map_schemas.errors import InvalidParams, MapError, QuotaExceeded
 from map_schemas.memory import Attachment
 from map_server.node import Node
-from map_server.storage.store import Lane
+from map_server.storage.lane import Lane
 
 # A thread would take the interpreter lock from the event loop for 5 ms at a time. So small memories are prepared on
 # the loop, which gets a turn this often, and only large ones on a thread.
@@ -53,7 +53,7 @@ class Intake:
             raise QuotaExceeded(f"the memory has {size} bytes, and the limit is {most}; use `ingest` for a document")
         return draft(record, files) if size <= _SMALL_BYTES else await asyncio.to_thread(draft, record, files)
 
-    def commit(self, batch: Batch) -> asyncio.Future[int]:
+    def commit(self, batch: Batch) -> Awaitable[int]:
         return self._lane.submit(batch, batch.size)
 
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, json
 
@@ -46,6 +48,8 @@ class Courier:
         self.window = DEFAULT_WINDOW
         self.paused = False
         self._behind = False
+        self._confirming_turn = 0
+        self._confirming: dict[str, mailbox.Slot]
         self._settles_at = time.monotonic() + _SETTLE_SECONDS
         self._task: asyncio.Task[None] | None = None
         # What was committed during a read of the mailbox; None if that was too much to keep.
@@ -91,24 +95,29 @@ class Courier:
         """Send a message that has no row, to a connection with several agents."""
         self._write(entry, Handed(Raw(entry.body), self.recipient))
 
-    def confirm(self, message_ids: list[str]) -> asyncio.Future[None]:
-        slots = [slot for message_id in message_ids if (slot := self.in_flight.get(message_id))]
-        done = self._office.confirmations.submit(slots)
-        done.add_done_callback(lambda _: self._confirmed(message_ids, done))
-        return done
+    def confirm(self, message_ids: Iterable[str]) -> None:
+        """All that are confirmed between two commits make one item of the lane."""
+        lane = self._office.confirmations
+        for message_id in message_ids:
+            if slot := self.in_flight.get(message_id):
+                if self._confirming_turn != lane.turn:
+                    self._confirming_turn, self._confirming = lane.turn, {}
+                    lane.submit(self._confirming).outcomes.add_done_callback(partial(self._confirmed, self._confirming))
+                self._confirming[message_id] = slot
 
     async def reject(self, message_id: str, reason: FailureReason, detail: str | None) -> None:
         if slot := self.in_flight.get(message_id):
             await self._office.store.write(mailbox.fail, [slot], reason, detail)
             self._forget([message_id])
 
-    def _confirmed(self, message_ids: list[str], done: asyncio.Future[None]) -> None:
-        if not done.cancelled() and done.exception() is None:
-            self._forget(message_ids)
+    def _confirmed(self, slots: dict[str, mailbox.Slot], done: asyncio.Future[Any]) -> None:
+        if done.exception() is None:
+            self._forget(slots)
         elif self._office.couriers.get(self.recipient) is self:
-            self._office.store.loop.call_later(_RETRY_SECONDS, self.confirm, message_ids)
+            self._office.store.loop.call_later(_RETRY_SECONDS, self.confirm, [*slots])
+        slots.clear()
 
-    def _forget(self, message_ids: list[str]) -> None:
+    def _forget(self, message_ids: Iterable[str]) -> None:
         for message_id in message_ids:
             self.in_flight.pop(message_id, None)
         self.review()

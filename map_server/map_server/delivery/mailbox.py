@@ -69,9 +69,9 @@ def wake(tx: Transaction, recipients: list[str]) -> None:
         tx.signal(WAKE, waiting)
 
 
-def confirm(tx: Transaction, batches: list[list[Slot]]) -> list[None]:
+def confirm(tx: Transaction, batches: list[dict[str, Slot]]) -> list[None]:
     """Delete confirmed rows, and log the deliveries that came later than their sends."""
-    slots = [slot for batch in batches for slot in batch]
+    slots = [slot for batch in batches for slot in batch.values()]
     gone = tx.bulk(
         f"DELETE FROM mailbox WHERE {_IN_SLOTS} RETURNING recipient, size, share, announce, seq, pool", slots
     )

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw
 
 from map_schemas.delivery import FAILED_NOTIFICATION
+from map_schemas.framing import server_frame
 from map_server.delivery import mailbox
 from map_server.delivery.courier import PLAIN_NOTIFICATION, Courier
 from map_server.delivery.dead_letters import FAILED_EVENT
 from map_server.log.entries import Chunk, EventEntry, MessageEntry
 from map_server.settings import Delivery
 from map_server.storage.store import Store
-from map_server.transport.socket import text_frame
 
 if TYPE_CHECKING:
     from map_server.rpc.connection import Connection
@@ -57,7 +57,7 @@ class PostOffice:
 
     def hand_over(self, entry: MessageEntry) -> list[str]:
         """The short cut: write a message straight to its recipients. Returns those that cannot take it now."""
-        frame = text_frame(PLAIN_NOTIFICATION % entry.body)
+        frame = server_frame(PLAIN_NOTIFICATION % entry.body)
         missed = []
         for recipient in entry.delivered:
             courier = self.open.get(recipient)

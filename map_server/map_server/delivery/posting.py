@@ -41,11 +41,11 @@ class Posting(Struct, gc=False):
     """
 
     entry: MessageEntry
+    lone: bool = False
     key: str | None = None
     key_ms: int = 0
     workers: Sequence[str] = ()
     acknowledged: bool = False
-    lone: bool = False
     effects: Sequence[Effect] = ()
     receipt: Receipt | None = None
 
@@ -102,11 +102,10 @@ def receipt_of(reader: Reader, sender: str, key: str) -> Receipt | None:
     return None if blob is None else _decode_receipt(blob)
 
 
-def first_result_or(tx: Transaction, refusal: MapError, sender: str, key: str, found: list[Receipt]) -> SendResult:
-    if (receipt := receipt_of(tx, sender, key)) is None:
+def receipt_or(refusal: MapError, sender: str, key: str, reader: Reader) -> Receipt:
+    if (receipt := receipt_of(reader, sender, key)) is None:
         raise refusal
-    found.append(receipt)
-    return receipt.result
+    return receipt
 
 
 def has_stale_keys(reader: Reader, now: int) -> bool:
@@ -147,7 +146,7 @@ class _Boxes:
         self._totals |= {name: [0, 0] for (name,) in present}
 
     def put(self, posting: Posting) -> tuple[int, SendResult]:
-        entry, limits = posting.entry, self._limits
+        entry, limits, tx = posting.entry, self._limits, self._tx
         size = len(entry.body)
         if entry.boxed and self._everyone[1] + size > limits.total_bytes:
             raise Exhausted(f"the node already holds its limit of {limits.total_bytes} bytes of waiting messages")
@@ -155,9 +154,9 @@ class _Boxes:
             self._assign(posting)
         if posting.effects and (not posting.lone or all(self._room_in(name, size) for name in entry.boxed)):
             for effect in posting.effects:
-                effect(self._tx)
-        seq = self._tx.next_seq
-        self._tx.entries.append(entry)
+                effect(tx)
+        seq = tx.first_seq + len(tx.entries)
+        tx.entries.append(entry)
         failed = []
         share = size // (len(entry.boxed) or 1) + _ROW_OVERHEAD_BYTES
         prompt = set(entry.delivered) if entry.queued or entry.again else None
@@ -173,8 +172,8 @@ class _Boxes:
             self.rows.append(
                 (recipient, rank, seq, entry.sender, size, share, announce, entry.expires_at, entry.pool, 0)
             )
-        queued = None if entry.pool in entry.queued else list(entry.queued) or None
-        result = SendResult(entry.id, list(entry.delivered), queued, None, entry.steered)
+        queued = [*entry.queued] if entry.queued and entry.pool not in entry.queued else None
+        result = SendResult(entry.id, [*entry.delivered], queued, None, entry.steered)
         return seq, self._without(failed, posting, result) if failed else result
 
     def _room_in(self, recipient: str, size: int) -> list[int] | None:

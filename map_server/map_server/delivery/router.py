@@ -6,7 +6,7 @@ Everything else is committed first, and reaches its recipients from the log.
 
 import secrets
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from time import time_ns
 
@@ -22,12 +22,12 @@ from map_server.delivery import posting as postings
 from map_server.delivery.acknowledgements import Acknowledgements
 from map_server.delivery.jobs import Jobs
 from map_server.delivery.post_office import PostOffice
-from map_server.delivery.posting import Effect, Posting, Receipt
+from map_server.delivery.posting import Effect, Posting
 from map_server.delivery.recipients import NAMED_FORMS, Recipients
 from map_server.directory.directory import Directory
 from map_server.log.entries import MessageEntry
 from map_server.peers import NoPeers, Peers
-from map_server.storage.store import Lane
+from map_server.storage.lane import Lane
 
 _NO_META = MessageMeta()
 _NO_EXTRAS = MetaExtras()
@@ -44,7 +44,7 @@ _parse_cached = lru_cache(maxsize=32_768)(parse_address)
 
 class Router:
     """Attributes:
-    hooks: Asked about each send that has `meta` or goes to a scope. One may give an effect, which commits with it.
+    hooks: Asked about each send that has `meta.mail` or goes to a scope. One may give an effect that commits with it.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Router:
         self._access = access
         self._recipients = recipients
         self._office = office
+        self._is_open = office.open.__contains__
         self._jobs = jobs
         self._store = office.store
         self._limits = limits = office.limits
@@ -80,20 +81,22 @@ class Router:
             if meta.extras is None or meta.extras.idempotency_key is None:
                 raise
             # What was right the first time may be wrong now, and the sender must still learn that it was sent.
-            found: list[Receipt] = []
-            first = self._store.write(postings.first_result_or, refusal, sender, meta.extras.idempotency_key, found)
-            return self._acknowledgements.answer(first, found.pop) if meta.delivery == "acknowledged" else first
+            first_receipt = partial(postings.receipt_or, refusal, sender, meta.extras.idempotency_key)
+            if meta.delivery != "acknowledged":
+                return self._store.write(lambda tx: first_receipt(tx).result)
+            found = self._store.write(first_receipt)
+            return self._acknowledgements.answer(found, found.result)
 
     def _send_here(
         self, caller: Caller, entry: MessageEntry, address: Address, meta: MessageMeta
     ) -> SendResult | Awaitable[SendResult]:
-        effects = () if meta is _NO_META and entry.scope is None else self._effects(caller, entry, meta)
+        effects = () if meta.mail is None and entry.scope is None else self._effects(caller, entry, meta)
         waiting = None
         if (
             meta.delivery in _UNSTORED
             and (meta.extras is None or meta.extras == _NO_EXTRAS)
             and not effects
-            and (caller.last_posted is None or caller.last_posted.done())
+            and caller.last_posted <= self._lane.finished
             and self._store.failure is None
         ):
             waiting = self._office.hand_over(entry)
@@ -103,7 +106,8 @@ class Router:
 
         posting = self.prepare(caller, entry, address, meta, waiting)
         posting.effects = effects
-        posted = caller.last_posted = self._lane.submit(posting, len(entry.body))
+        caller.last_posted = self._lane.turn
+        posted = self._lane.submit(posting, len(entry.body))
         return self._acknowledgements.answer(posted, lambda: posting.receipt) if posting.acknowledged else posted
 
     def route(
@@ -132,7 +136,7 @@ class Router:
         self, caller: Caller, entry: MessageEntry, address: Address, meta: MessageMeta, waiting: list[str] | None = None
     ) -> Posting:
         """Make a routed message ready for `posting.post`. `waiting` is who has not had it by the short cut."""
-        posting = Posting(entry, lone=entry.named and len(entry.delivered) == 1)
+        posting = Posting(entry, entry.named and len(entry.delivered) == 1)
         entry.boxed = entry.delivered if waiting is None else waiting
         posting.acknowledged = acknowledged = meta.delivery == "acknowledged"
         if acknowledged and entry.expires_at is None:
@@ -152,9 +156,9 @@ class Router:
                     f"{offline[0]!r} is offline, and the message was to be acknowledged", offline=offline
                 )
             entry.delivered, entry.queued = (), entry.boxed
-        elif away := [
-            name for name in entry.boxed if name not in self._office.open and not self._gets_now(entry, name)
-        ]:
+        elif not all(map(self._is_open, entry.boxed)) and (
+            away := [name for name in entry.boxed if not self._is_open(name) and not self._gets_now(entry, name)]
+        ):
             late = set(away)
             entry.delivered, entry.queued = [name for name in entry.delivered if name not in late], away
         return posting

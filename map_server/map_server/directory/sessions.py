@@ -14,9 +14,11 @@ from map_server.settings import Settings
 from map_server.storage.transaction import Transaction
 
 
-def start(tx: Transaction, session: SessionRecord) -> None:
-    save_session(tx, session)
-    _emit(tx, "participant_connected", session)
+def start(tx: Transaction, new: list[SessionRecord]) -> list[None]:
+    save_sessions(tx, new)
+    for session in new:
+        _emit(tx, "participant_connected", session)
+    return [None] * len(new)
 
 
 def resume(tx: Transaction, session: SessionRecord) -> bool:

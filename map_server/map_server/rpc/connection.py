@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,7 @@ from map_server.rpc import frames
 from map_server.rpc.batch import Batch
 from map_server.rpc.frames import Failure, Notification, Request, RequestId, Success, decode_request
 from map_server.rpc.routes import Route, TypedRequest
+from map_server.storage.lane import Ticket
 from map_server.transport import http
 from map_server.transport.socket import Socket
 
@@ -38,6 +39,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("mapnode.rpc")
 
 _MAX_RUNNING = 256
+_RESULTS = (Struct, dict)
+# A request that awaits a lane: its id, its batch, and its place among the lane's outcomes.
+_Owed = tuple[RequestId | UnsetType, Batch | None, int]
 _encode = json.Encoder().encode
 
 
@@ -63,6 +67,8 @@ class Connection(Socket):
         self.subscriptions: dict[str, Subscription] = {}
         self._nesting = limits.nesting
         self._running = 0
+        self._last_outcomes: asyncio.Future[Any] | None = None
+        self._owed: list[_Owed]
         self._deadline: asyncio.TimerHandle | None = None
         self._ended = False
         self._position = 0
@@ -192,7 +198,12 @@ class Connection(Socket):
         except Exception as error:
             self._fail(request.id, batch, error)
             return
-        if isinstance(result, Struct | dict):
+        if type(result) is Ticket and not route.exclusive:
+            if result.outcomes is not self._last_outcomes:
+                self._last_outcomes, self._owed = result.outcomes, []
+                result.outcomes.add_done_callback(partial(self._settle_all, self._owed))
+            self._owed.append((request.id, batch, result.place))
+        elif isinstance(result, _RESULTS) and type(result) is not Ticket:
             self._succeed(request.id, batch, result)
         elif isinstance(result, asyncio.Future) and not route.exclusive:
             result.add_done_callback(partial(self._settle, request.id, batch))
@@ -244,6 +255,20 @@ class Connection(Socket):
             self._succeed(request_id, batch, done.result())
         else:
             self._fail(request_id, batch, error)
+
+    def _settle_all(self, owed: list[_Owed], done: asyncio.Future[Sequence[Any]]) -> None:
+        """Answer the requests that one lane took into one commit."""
+        if done is self._last_outcomes:
+            self._last_outcomes = None
+        failure = done.exception()
+        outcomes = () if failure else done.result()
+        for request_id, batch, place in owed:
+            outcome = failure or outcomes[place]
+            if isinstance(outcome, BaseException):
+                self._fail(request_id, batch, outcome)
+            else:
+                self._succeed(request_id, batch, outcome)
+        owed.clear()
 
     def _succeed(self, request_id: RequestId | UnsetType, batch: Batch | None, result: object) -> None:
         if batch is None and request_id is not UNSET:

@@ -110,6 +110,7 @@ class SqliteEngine:
     def __init__(self, path: Path, node_id: str) -> None:
         self._path = path
         self._node_id = node_id
+        self._changes = 0
         self._workers: list[_Worker] = []
         # Last in, first out: the reader used last has the warmest cache.
         self._idle_readers: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
@@ -158,8 +159,9 @@ class SqliteEngine:
     async def give_space_back(self) -> None:
         def shrink(sql: SqliteSql) -> None:
             [(free,)], [(total,)] = sql.execute("PRAGMA freelist_count"), sql.execute("PRAGMA page_count")
-            # A busy log reuses its freed pages at once, and moving them would be wasted work.
-            if free > total // 8:
+            changes, self._changes = self._changes, sql.connection.total_changes()
+            # A busy node reuses freed pages at once, and syncs a WAL of its full length twice as fast as a growing one.
+            if free > total // 8 and (changes == self._changes or free > _PAGES_PER_VACUUM):
                 sql.execute(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM})")
                 # This must not wait for a long reader, such as a backup; the next turn tries again.
                 sql.connection.set_busy_timeout(0)

@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from map_schemas.errors import Exhausted
 from map_server.ids import now_ms
 from map_server.log import chunks
 from map_server.log.entries import Chunk, Entry, Signal
 from map_server.storage.engine import Engine, OutcomeUnknown, Sql, StorageFailure
+from map_server.storage.lane import Lane, Work
 from map_server.storage.transaction import Reader, Topic, Transaction
 
 P = ParamSpec("P")
@@ -35,34 +36,6 @@ _LINGER_SECONDS = 0.010
 _WATCHED_LINGER_SECONDS = 0.001
 _RECOVERY_SECONDS = 0.5
 _PROBE_BYTES = 2**20
-
-# A function that gives one outcome for each of the futures that wait on it.
-_Work = tuple[Callable[[Transaction], Sequence[Any]], list[asyncio.Future[Any]]]
-
-
-class Lane(Generic[T, R]):
-    """Work that is done in bulk: all the items of one commit go to one call of `work`.
-
-    `work` returns an outcome for each item, in order. An exception among them is raised to that item's sender.
-    """
-
-    def __init__(self, store: "Store", work: Callable[[Transaction, list[T]], Sequence[R | Exception]], lazy: bool):
-        self._store = store
-        self._work = work
-        self._lazy = lazy
-        self._items: list[T] = []
-        self._futures: list[asyncio.Future[R]] = []
-
-    def submit(self, item: T, size: int = 0) -> asyncio.Future[R]:
-        future: asyncio.Future[R] = self._store.loop.create_future()
-        self._items.append(item)
-        self._futures.append(future)
-        self._store.note_work(size, self._lazy)
-        return future
-
-    def take(self) -> list[_Work]:
-        items, futures, self._items, self._futures = self._items, self._futures, [], []
-        return [(lambda tx: self._work(tx, items), futures)] if items else []
 
 
 class Store:
@@ -90,7 +63,7 @@ class Store:
         self._backlog_bytes = 0
         self._behind: list[Entry] = []
         self._lanes: list[Lane[Any, Any]] = []
-        self._singles: list[_Work] = []
+        self._singles: list[Work] = []
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._committing_behind = False
@@ -122,7 +95,7 @@ class Store:
     ) -> asyncio.Future[T]:
         """Queue `work` at once. The future has its result once that is durable; if it raises, nothing of it stays."""
         future: asyncio.Future[T] = self.loop.create_future()
-        self._singles.append((lambda tx: [work(tx, *args, **kwargs)], [future]))
+        self._singles.append((lambda tx: work(tx, *args, **kwargs), future))
         self.note_work(0, lazy=False)
         return future
 
@@ -130,7 +103,7 @@ class Store:
         self, work: Callable[[Transaction, list[T]], Sequence[R | Exception]], *, lazy: bool = False
     ) -> Lane[T, R]:
         """Open a lane. A lazy one does not start a commit at once. Lanes run in the order in which they were opened."""
-        lane: Lane[T, R] = Lane(self, work, lazy)
+        lane: Lane[T, R] = Lane(work, self.note_work, lazy)
         self._lanes.append(lane)
         return lane
 
@@ -188,7 +161,7 @@ class Store:
             work = [batch for lane in self._lanes for batch in lane.take()] + self._singles
             self._singles = []
             self._release_senders()
-            if self.failure is None or await self._commit([(_probe, [])], take_behind=True):
+            if self.failure is None or await self._commit([self._probe()], take_behind=True):
                 await self._commit(work, take_behind=True)
             elif work:
                 # Small writes may still fit, and deleting is how room is made.
@@ -202,7 +175,12 @@ class Store:
             self.loop.call_soon(callback)
         self._drain_waiters.clear()
 
-    async def _commit(self, work: list[_Work], *, take_behind: bool) -> bool:
+    def _probe(self) -> Work:
+        unawaited = self.loop.create_future()
+        unawaited.cancel()
+        return _write_much, unawaited
+
+    async def _commit(self, work: list[Work], *, take_behind: bool) -> bool:
         behind: list[Entry] = []
         if take_behind:
             behind, self._behind = self._behind, []
@@ -217,8 +195,7 @@ class Store:
             self._behind[:0] = behind
             outcome_was = "this may or may not have been" if isinstance(failure, OutcomeUnknown) else "nothing was"
             refusal = f"the node cannot write to its database, so {outcome_was} stored: {failure}"
-            for _, futures in work:
-                _settle(futures, [Exhausted(refusal) for _ in futures])
+            _settle(work, [Exhausted(refusal) for _ in work])
             return False
         finally:
             self._committing_behind = False
@@ -226,8 +203,7 @@ class Store:
         if take_behind and self.failure is not None:
             logger.warning("the database can be written again")
             self.failure = None
-        for (_, futures), outcome in zip(work, outcomes, strict=True):
-            _settle(futures, outcome)
+        _settle(work, outcomes)
         self.announce(news)
         return True
 
@@ -250,8 +226,8 @@ def _tell(listeners: list[Callable[[T], None]], news: T) -> None:
             logger.exception("a log listener failed")
 
 
-def _settle(futures: list[asyncio.Future[Any]], outcomes: Sequence[Any]) -> None:
-    for future, outcome in zip(futures, outcomes, strict=False):
+def _settle(work: list[Work], outcomes: Sequence[Any]) -> None:
+    for (_, future), outcome in zip(work, outcomes, strict=True):
         if future.cancelled():
             continue
         if isinstance(outcome, Exception):
@@ -260,14 +236,14 @@ def _settle(futures: list[asyncio.Future[Any]], outcomes: Sequence[Any]) -> None
             future.set_result(outcome)
 
 
-def _run_all(behind: list[Entry], work: list[_Work], heard: int, sql: Sql) -> tuple[list[Sequence[Any]], list[Chunk]]:
+def _run_all(behind: list[Entry], work: list[Work], heard: int, sql: Sql) -> tuple[list[Any], list[Chunk]]:
     head = chunks.read_head(Reader(sql))
     tx = Transaction(sql, head.seq + 1, max(now_ms(), head.time))
     # Other nodes may have committed since this one last looked.
     news = chunks.read_news(tx, heard, head)
     tx.entries += behind
-    outcomes: list[Sequence[Any]] = []
-    for function, futures in work:
+    outcomes = []
+    for function, _ in work:
         logged = len(tx.entries)
         sql.execute("SAVEPOINT work")
         try:
@@ -277,15 +253,14 @@ def _run_all(behind: list[Entry], work: list[_Work], heard: int, sql: Sql) -> tu
         except Exception as error:
             sql.execute("ROLLBACK TO work")
             del tx.entries[logged:]
-            outcomes.append([error] * len(futures))
+            outcomes.append(error)
         sql.execute("RELEASE work")
     if tx.entries:
         news.append(chunks.append(tx, head))
     return outcomes, news
 
 
-def _probe(tx: Transaction) -> Sequence[None]:
+def _write_much(tx: Transaction) -> None:
     """A write large enough that it fails while the disk is still nearly full."""
     tx.run("INSERT INTO facts (name, value) VALUES ('probe', ?)", "?" * _PROBE_BYTES)
     tx.run("DELETE FROM facts WHERE name = 'probe'")
-    return []

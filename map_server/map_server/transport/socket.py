@@ -6,7 +6,6 @@ Frames written during one turn of the event loop leave in one system call.
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections import deque
 from contextlib import suppress
 from typing import Any, cast
@@ -17,6 +16,8 @@ from websockets.http11 import Request, Response
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
+from map_schemas.framing import QUIET, SERVER_HEADERS
+
 # Past this much unsent, messages stay in mailboxes and subscriptions fall behind.
 _CONGESTED_BYTES = 2**20
 # Past this much, the peer is not reading even its own replies, and its requests wait.
@@ -24,30 +25,7 @@ _CHOKED_BYTES = 16 * 2**20
 _FLUSH_BYTES = 256 * 1024
 _MAX_WAITING_BYTES = 2**20
 _CLOSE_SECONDS = 2
-_CACHED_LENGTHS = 8192
 _TEXT, _BINARY, _CONT, _PONG = Opcode.TEXT, Opcode.BINARY, Opcode.CONT, Opcode.PONG
-
-# At debug level websockets would log headers and frames, tokens included.
-_QUIET = logging.Logger("mapnode.websockets", logging.CRITICAL)
-
-
-class _Headers(dict[int, bytes]):
-    """A server's frames are not masked, so a text frame's header depends on its length alone."""
-
-    def __missing__(self, length: int) -> bytes:
-        frame = Frame(_TEXT, bytes(length)).serialize(mask=False)
-        header = frame[: len(frame) - length]
-        if length < _CACHED_LENGTHS:
-            self[length] = header
-        return header
-
-
-_HEADERS = _Headers()
-
-
-def text_frame(data: bytes) -> bytes:
-    """One frame serves every recipient."""
-    return _HEADERS[len(data)] + data
 
 
 class Outbox:
@@ -76,7 +54,7 @@ class Socket(asyncio.Protocol):
     """
 
     def __init__(self, outbox: Outbox, max_size: int) -> None:
-        self.websocket = ServerProtocol(max_size=max_size, logger=_QUIET)
+        self.websocket = ServerProtocol(max_size=max_size, logger=QUIET)
         self.inbox: deque[Any] = deque()
         self.congested = False
         self._listed = False
@@ -195,7 +173,7 @@ class Socket(asyncio.Protocol):
             self._send_protocol_data()
 
     def send(self, text: bytes) -> None:
-        self.write(_HEADERS[len(text)] + text)
+        self.write(SERVER_HEADERS[len(text)] + text)
 
     def write(self, frame: bytes) -> None:
         self._frames.append(frame)
