@@ -25,13 +25,13 @@ from map_schemas.addresses import GATEWAY, REMOTE_PREFIX, remote_id
 from map_schemas.agents import Agent
 from map_schemas.base import Id, Millis, Wire
 from map_schemas.errors import Exhausted
-from map_schemas.events import OVERFLOW
+from map_schemas.events import OVERFLOW, Filter
 from map_schemas.federation import PEER_EVENT_PREFIX, PeerEvent
 from map_server.events import positions
-from map_server.events.filters import Subject, Types, concerned
+from map_server.events.filters import Types
 from map_server.ids import RESERVED_PREFIXES
 from map_server.log import chunks
-from map_server.log.entries import Chunk, EventEntry, MessageEntry, Signal
+from map_server.log.entries import Chunk, EventEntry, MessageEntry, Signal, Subject, concerned
 from map_server.storage.transaction import Reader, Transaction
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Events:
         gateway, node = self._gateway, self._gateway.node
         head = gateway.store.head
         stretch, oldest = await gateway.store.read(_read_stretch, positions.next_seq(after), head)
-        types = Types(gateway.roster.find(peer_id).events, None, node.settings.visibility.events)
+        types = Types(Filter(event_types=gateway.roster.find(peer_id).events), None, node.settings.visibility.events)
         wanted = [
             (seq, chunk.time, entry)
             for chunk in stretch
@@ -140,7 +140,7 @@ class Events:
         peer, link = gateway.roster.find(peer_id), gateway.links.here.get(peer_id)
         if not peer.events or link is None:
             return [], after
-        types, shown = Types(peer.events, None, node.settings.visibility.events), Shown(node, peer)
+        types, shown = Types(Filter(event_types=peer.events), None, node.settings.visibility.events), Shown(node, peer)
         events = [_lost(peer, after, gateway.clock())] if after < oldest else []
         limits = link.terms.limits
         room = limits.message_bytes - 1024

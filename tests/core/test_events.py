@@ -5,7 +5,9 @@ import re
 import pytest
 
 from map_server import upkeep
-from map_server.log.entries import EventEntry
+from map_server.events import view
+from map_server.log import chunks, index
+from map_server.log.entries import EventEntry, MessageEntry
 from tests.support.wire import refused, until
 
 
@@ -124,29 +126,58 @@ async def test_a_cursor_older_than_retention_gets_a_notice(start_node):
         assert (await until(lambda late=late: late.events))[0]["type"] == "subscription.overflow"
 
 
-async def test_the_index_changes_no_answer(node):
+async def test_the_index_changes_no_answer_and_spares_most_reading(node, monkeypatch):
     store, wire, chance = node.node.store, await node.wire(), random.Random(0)
-
-    def log(tx):
-        for _ in range(500):
-            rare = chance.random() < 0.0005
-            kind, name = (
-                chance.choice(["test.rare", "test.usual"]) if rare else "test.usual",
-                "rare" if rare else "usual",
-            )
-            tx.entries.append(EventEntry(kind, b"{}", name, (), name, None, None, name))
-
-    for _ in range(30):
-        await store.write(log)
+    top = await node.wire_agent("top", role="chief")
+    for name in ("rare", "gone"):
+        await top.call("map/agents/spawn", agentId=name, role="helper", parent="top")
+    await top.call("map/agents/unregister", agentId="gone")
+    crowd = [f"crowd-{number}" for number in range(40)]
+    usual = EventEntry("test.usual", b"{}", "usual", (), "usual", None, None, "usual")
+    unusual = [
+        EventEntry("test.rare", b"{}", "rare", (), "rare", None, None, "rare"),
+        EventEntry("test.usual", b"{}", "usual", ["gone"]),
+        EventEntry("test.usual", b"{}", crowd[-1], ["top"]),
+        EventEntry("mail.turn.added", b'{"conversationId":"c"}'),
+        MessageEntry("m", "usual", b'"rare"', 0, b"{}", ["rare"], priority="urgent"),
+    ]
     filters = [
         {"eventTypes": ["*.rare"]},
         {"agents": ["rare"]},
+        {"agents": crowd},
         {"scopes": ["rare", "none"], "correlationIds": ["rare"]},
+        {"priorities": ["urgent"]},
+        {"fromRoles": ["helper"]},
+        {"roles": ["helper"]},
+        {"subtree": "top"},
+        {"descendants": "top"},
+        {"ancestors": "rare"},
+        {"mail": {"conversationId": "c"}},
     ]
-    everything = await wire.replay(eventTypes=["test.*"])
-    await upkeep.index_log(node.node)
-    rare = [event for event in everything if event["source"] == "rare"]
 
-    assert len(everything) == 15_000 and len(rare) > 3
-    assert await store.read(lambda reader: reader.value("SELECT count(*) FROM log_index")) >= 5
-    assert [await wire.replay(**f) for f in filters] == [[e for e in rare if e["type"] == "test.rare"], rare, rare]
+    def log(tx):
+        tx.entries += [chance.choice(unusual) if chance.random() < 0.002 else usual for _ in range(20)]
+
+    def counting(*arguments, read=chunks.read):
+        found.extend(stretch := read(*arguments))
+        return stretch
+
+    async def answers():
+        found.clear()
+        return [await wire.replay(**wanted) for wanted in filters], len(found)
+
+    found = []
+    monkeypatch.setattr(index, "STRETCH", 10**9)
+    monkeypatch.setattr(index, "_ROWS_UNITED", 5)
+    monkeypatch.setattr(view, "_READ_BYTES", 1000)
+    monkeypatch.setattr(chunks, "_ROW_BYTES", 1000)
+    monkeypatch.setattr(chunks, "read", counting)
+    await asyncio.gather(*(store.write(log) for _ in range(400)))
+    without, read_without = await answers()
+    monkeypatch.setattr(index, "STRETCH", 50)
+    await upkeep.index_log(node.node)
+    indexed, read_with = await answers()
+
+    assert indexed == without and all(without)
+    assert read_with < read_without / 3
+    assert await store.read(lambda reader: reader.value("SELECT count(*) FROM log_index WHERE level = 1")) > 10

@@ -1,6 +1,6 @@
 """A subscriber's filter, compiled to tests on log entries."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -8,11 +8,10 @@ from msgspec import ValidationError, json, structs
 
 from map_schemas.events import Filter, MailFilter, Stream, TrajectoryFilter
 from map_server.directory.directory import Directory
-from map_server.log.entries import EventEntry, MessageEntry
+from map_server.log.entries import MESSAGE_TYPES, EventEntry, Subject, concerned, priority_of, source_of
 from map_server.rules import any_glob
 from map_server.settings import EventListing
 
-Subject = MessageEntry | EventEntry
 Test = Callable[[Subject], object]
 
 _DRAFT_TYPES = {"message": "message_sent", "agent_state": "agent_state_changed"}
@@ -23,9 +22,9 @@ _STREAMS: dict[Stream, list[str]] = {
     "structure": ["agent_registered", "agent_unregistered", "scope_*"],
 }
 _MISSING = object()
+
+
 # Subscribers test an event one after another, and a turn may be large.
-
-
 @lru_cache(maxsize=4)
 def _decoded(data: bytes) -> object:
     try:
@@ -34,26 +33,19 @@ def _decoded(data: bytes) -> object:
         return None  # It holds a number that is valid JSON but too large, and then matches nothing.
 
 
-def source_of(entry: Subject) -> str | None:
-    return entry.sender if isinstance(entry, MessageEntry) else entry.source
-
-
-def concerned(entry: Subject) -> Sequence[str]:
-    """The agents that an event is about: for a message, its sender and its recipients."""
-    if isinstance(entry, MessageEntry):
-        return (entry.sender, *entry.delivered, *entry.queued)
-    return entry.agents or ([entry.source] if entry.source else [])
-
-
-def has_glob(names: Iterable[str]) -> bool:
-    return any("*" in name for name in names)
-
-
 class Types(dict[str, bool]):
     """For each event type, whether it is wanted. Worked out on first sight."""
 
-    def __init__(self, wanted: list[str] | None, streams: list[Stream] | None, shown: EventListing | None) -> None:
-        lists = [wanted, [name for stream in streams or () for name in _STREAMS[stream]], shown and shown.exposed_types]
+    def __init__(self, wanted: Filter, streams: list[Stream] | None, shown: EventListing | None) -> None:
+        lists = [
+            wanted.event_types,
+            [name for stream in streams or () for name in _STREAMS[stream]],
+            shown and shown.exposed_types,
+            ["mail.*"] if _restricts(wanted.mail) else None,
+            ["trajectory.*"] if _restricts(wanted.trajectory) else None,
+        ]
+        if wanted.metadata_match:
+            self.update(dict.fromkeys(MESSAGE_TYPES, False))
         self._required = [any_glob(map(self._plain, names)) for names in lists if names]
         self._hidden = any_glob(map(self._plain, shown.hidden_types if shown else ()))
 
@@ -89,7 +81,7 @@ def compile_tests(wanted: Filter, directory: Directory, sees: Callable[[str], bo
     if scopes := set(wanted.scopes or ()):
         tests.append(lambda entry: entry.scope in scopes)
     if priorities := set(wanted.priorities or ()):
-        tests.append(lambda entry: _priority(entry) in priorities)
+        tests.append(lambda entry: priority_of(entry) in priorities)
     if correlation_ids := set(wanted.correlation_ids or ()):
         tests.append(lambda entry: entry.correlation_id in correlation_ids)
     if root := wanted.subtree:
@@ -104,21 +96,20 @@ def compile_tests(wanted: Filter, directory: Directory, sees: Callable[[str], bo
         tests.append(lambda entry: any(_has_paths(found, paths) for found in environments(entry)))
     if pairs := wanted.metadata_match:
         tests.append(_on_data("", lambda data: _has_metadata(data, pairs)))
-    if (mail := wanted.mail) and any(structs.astuple(mail)):
+    if (mail := wanted.mail) and _restricts(mail):
         tests.append(_on_data("mail.", lambda data: _matches_mail(data, mail)))
-    if (trajectory := wanted.trajectory) and any(structs.astuple(trajectory)):
+    if (trajectory := wanted.trajectory) and _restricts(trajectory):
         tests.append(_on_data("trajectory.", lambda data: _matches_trajectory(data, trajectory)))
     return tests
+
+
+def _restricts(part: MailFilter | TrajectoryFilter | None) -> bool:
+    return part is not None and any(structs.astuple(part))
 
 
 def _from(names: list[str]) -> Test:
     matches = any_glob(names)
     return lambda entry: (source := source_of(entry)) is not None and matches(source)
-
-
-def _priority(entry: Subject) -> str | None:
-    is_message = isinstance(entry, MessageEntry) or entry.type == "message_failed"
-    return entry.priority or "normal" if is_message else None
 
 
 def _on_data(type_prefix: str, test: Callable[[Any], bool]) -> Test:

@@ -17,11 +17,10 @@ from msgspec import json
 from map_schemas.errors import Exhausted
 from map_schemas.events import OVERFLOW, Event, EventDelivery
 from map_server.directory.directory import Directory
-from map_server.events import positions
-from map_server.events.filters import Subject, concerned, source_of
+from map_server.events import needs, positions
 from map_server.events.view import View
 from map_server.ids import new_id, now_ms
-from map_server.log.entries import Chunk, MessageEntry, Signal
+from map_server.log.entries import Chunk, MessageEntry, Signal, Subject, concerned, priority_of, source_of
 from map_server.storage.store import Store
 
 if TYPE_CHECKING:
@@ -184,6 +183,8 @@ class Subscriptions:
                 return (entry.correlation_id,)
             case "scopes":
                 return (entry.scope,)
+            case "priorities":
+                return (priority_of(entry),)
             case "tree":
                 return [above for name in concerned(entry) for above in (name, *self._directory.ancestors(name))]
         agents = map(self._directory.known, (source_of(entry), *concerned(entry)))
@@ -194,9 +195,9 @@ def _index_key(view: View) -> tuple[str, set[str]] | None:
     """One thing that every event passing the filter must have, and the values that it may take."""
     wanted = view.filter
     root = wanted.subtree or wanted.descendants
-    choices: dict[str, Iterable[str] | None] = {
-        **view.needs,
-        "tree": [root] if root else None,
-        "role": wanted.from_roles or wanted.roles,
-    }
-    return next(((dimension, set(values)) for dimension, values in choices.items() if values), None)
+    choices: list[tuple[str, Iterable[str] | None]] = [
+        *needs.stated(wanted),
+        ("tree", [root] if root else None),
+        ("role", wanted.from_roles or wanted.roles),
+    ]
+    return next(((dimension, set(values)) for dimension, values in choices if values), None)

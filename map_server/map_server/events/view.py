@@ -13,10 +13,10 @@ from map_schemas.messages import Envelope
 from map_server.access import Access
 from map_server.caller import Caller
 from map_server.directory.directory import Directory
-from map_server.events import positions
-from map_server.events.filters import Subject, Types, compile_tests, concerned, has_glob, source_of
+from map_server.events import needs, positions
+from map_server.events.filters import Types, compile_tests
 from map_server.log import chunks, index
-from map_server.log.entries import Chunk, EventEntry, MessageEntry, Signal
+from map_server.log.entries import Chunk, EventEntry, MessageEntry, Signal, Subject, concerned, source_of
 from map_server.settings import EventListing
 from map_server.storage.store import Store
 from map_server.storage.transaction import Reader
@@ -85,19 +85,13 @@ class View:
         self._caller = caller
         self._options = options or Options()
         self._flat = streams is not None
-        self._types = Types(self.filter.event_types, streams, None if caller.operator else shown)
+        self._types = Types(self.filter, streams, None if caller.operator else shown)
         self._tests = compile_tests(self.filter, directory, partial(access.sees_agent, caller))
         if self._options.exclude_own_events:
             self._tests.append(lambda entry: not caller.goes_by(source_of(entry)))
         self._wants_sent, self._wants_delivered = self._types["message_sent"], self._types["message_delivered"]
-        sources = self.filter.from_agents or self.filter.agents
-        needs = {
-            "correlations": self.filter.correlation_ids,
-            "sources": None if has_glob(sources or ()) else sources,
-            "scopes": self.filter.scopes,
-        }
-        # What every event that passes must have one of.
-        self.needs = {dimension: set(values) for dimension, values in needs.items() if values}
+        # It knows the agents that there were when it was made, so it holds for the log up to that seq.
+        self._sieve: tuple[index.Sieve, int] | None = None
         self.wants_messages = self._wants_sent or self._wants_delivered
 
     def events(self, seq: int, time: int, id_prefix: str, entry: Subject) -> list[tuple[int, Event]]:
@@ -126,7 +120,12 @@ class View:
         return events, positions.end_of(stretch[-1].last if stretch else head), oldest
 
     def _read_stretch(self, reader: Reader, first: int, head: int) -> tuple[list[Chunk], int]:
-        first = index.first_worth_reading(reader, first, self._types.__getitem__, self.needs)
+        if head - first >= index.STRETCH:
+            if self._sieve is None or first > self._sieve[1]:
+                wanted = [*needs.stated(self.filter), *needs.implied(reader, self.filter)]
+                self._sieve = index.Sieve(self._types.__getitem__, wanted), head
+            sieve, made_at = self._sieve
+            first = min(sieve.first_worth_reading(reader, first), made_at + 1)
         return chunks.read(reader, first, head, _READ_BYTES), positions.end_of(chunks.read_head(reader).trimmed_seq)
 
     def _events_of(self, chunk: Chunk) -> Iterator[tuple[int, Event]]:

@@ -69,6 +69,25 @@ class Signal(Struct, array_like=True, tag=2, tag_field="kind", gc=False):
 
 
 Entry = MessageEntry | EventEntry | Signal
+# What gives events.
+Subject = MessageEntry | EventEntry
+MESSAGE_TYPES = ("message_sent", "message_delivered")
+
+
+def source_of(entry: Subject) -> str | None:
+    return entry.sender if isinstance(entry, MessageEntry) else entry.source
+
+
+def concerned(entry: Subject) -> Sequence[str]:
+    """The agents that an event is about: for a message, its sender and its recipients."""
+    if isinstance(entry, MessageEntry):
+        return (entry.sender, *entry.delivered, *entry.queued)
+    return entry.agents or ([entry.source] if entry.source else [])
+
+
+def priority_of(entry: Subject) -> str | None:
+    is_message = isinstance(entry, MessageEntry) or entry.type == "message_failed"
+    return entry.priority or "normal" if is_message else None
 
 
 class Chunk(Struct, gc=False):

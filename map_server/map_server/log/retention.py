@@ -1,6 +1,6 @@
 """Cuts the oldest end of the log. No cursor holds it back, and no message that is still owed is lost."""
 
-from map_server.log import chunks
+from map_server.log import chunks, index
 from map_server.settings import Retention
 from map_server.storage.transaction import Reader, Transaction
 
@@ -31,7 +31,7 @@ def trim(tx: Transaction, retention: Retention) -> None:
     owed = tx.column("SELECT DISTINCT seq FROM mailbox WHERE seq > ? AND seq <= ? ORDER BY seq", after, cut[0])
     rescued = [(seq, chunks.encode(entry)) for seq, entry in chunks.read_messages(tx, owed).items()]
     tx.run("DELETE FROM log WHERE last <= ?", cut[0])
-    tx.run("DELETE FROM log_index WHERE last <= ?", cut[0])
+    index.drop_up_to(tx, cut[0])
     tx.bulk("INSERT INTO held (seq, entry) VALUES {rows}", rescued)
     tx.run("UPDATE log_head SET trimmed_seq = ?, trimmed_time = ?, trimmed_bytes = ?", *cut)
 

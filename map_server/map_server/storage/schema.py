@@ -12,8 +12,8 @@ CREATE TABLE log (
 );
 CREATE INDEX log_by_time ON log (time);
 CREATE TABLE log_index (
-    last INTEGER PRIMARY KEY, types BLOB NOT NULL, sources BLOB NOT NULL, scopes BLOB NOT NULL,
-    correlations BLOB NOT NULL
+    level BIGINT NOT NULL, last BIGINT NOT NULL, types BLOB NOT NULL, priorities BLOB NOT NULL, scopes BLOB NOT NULL,
+    sources BLOB NOT NULL, parties BLOB NOT NULL, correlations BLOB NOT NULL, PRIMARY KEY (level, last)
 );
 CREATE TABLE log_head (
     seq BIGINT NOT NULL, time BIGINT NOT NULL, bytes BIGINT NOT NULL,
@@ -29,7 +29,8 @@ CREATE TABLE agents (
     id TEXT PRIMARY KEY, removed BIGINT NOT NULL, owner TEXT, parent TEXT, role TEXT, record BLOB NOT NULL
 );
 CREATE INDEX agents_by_owner ON agents (owner) WHERE removed = 0;
-CREATE INDEX agents_by_parent ON agents (parent) WHERE removed = 0 AND parent IS NOT NULL;
+CREATE INDEX agents_by_parent ON agents (parent) WHERE parent IS NOT NULL;
+CREATE INDEX agents_by_role ON agents (role) WHERE role IS NOT NULL;
 CREATE TABLE scopes (id TEXT PRIMARY KEY, parent TEXT, record BLOB NOT NULL);
 CREATE TABLE members (scope TEXT NOT NULL, agent TEXT NOT NULL, PRIMARY KEY (scope, agent)) WITHOUT ROWID;
 CREATE TABLE scope_roles (role TEXT NOT NULL, scope TEXT NOT NULL, PRIMARY KEY (role, scope)) WITHOUT ROWID;
