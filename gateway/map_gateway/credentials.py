@@ -15,6 +15,7 @@ from map_server.node import Node
 from map_server.problems import SetupError
 from map_server.rpc.connection import Connection
 from map_server.tokens import Token
+from map_server.user_files import read_text
 
 StillValid = Callable[[], bool]
 
@@ -63,7 +64,10 @@ class Credentials:
             return None
         secret = auth.credentials
         if auth.credentials_file is not None:
-            secret = (self._node.folder / auth.credentials_file).read_text("utf-8-sig").strip()
+            try:
+                secret = read_text(self._node.folder / auth.credentials_file).strip()
+            except SetupError as error:
+                raise FederationUnavailable(str(error)) from None
         if auth.method == "oauth2":
             form = {"grant_type": "client_credentials"} | ({"scope": auth.scope} if auth.scope else {})
             granted = await self._fetch(peer, "POST", auth.token_url, data=form, auth=(auth.client_id, secret))

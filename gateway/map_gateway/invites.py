@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import socket
 import ssl
@@ -54,9 +55,10 @@ class Invite(Struct, array_like=True):
 
     @classmethod
     def read(cls, text: str) -> Invite:
-        text = "".join(text.split()).strip("'\"")  # Mail and chat wrap long lines.
+        # Mail and chat wrap a long line, and put quotes and marks around it and before its parts.
+        text = re.sub(r"[^A-Za-z0-9_-]", "", text)
         try:
-            return msgpack.decode(from_text(text.removeprefix(_PREFIX)), type=cls)
+            return msgpack.decode(from_text(text.rpartition(_PREFIX)[2]), type=cls)
         except (DecodeError, ValueError):
             raise InvalidParams("this is not a whole invite; copy all that `mapnode peer invite` printed") from None
 

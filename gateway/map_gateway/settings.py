@@ -10,7 +10,8 @@ from map_schemas.base import Id
 from map_schemas.federation import Exposure, SystemName
 from map_schemas.local import is_loopback
 from map_server.problems import SetupError
-from map_server.settings import DAY, GIB, MIB, Amount, Seconds, doc
+from map_server.settings import DAY, GIB, MIB, Amount, FilePath, Seconds, doc
+from map_server.user_files import check_pem, read_text
 
 LONGEST_LIFETIME_SECONDS = 30 * DAY
 MOST_HOPS = 64
@@ -34,10 +35,10 @@ class PeerAuth(Struct):
 
     method: Literal["key", "bearer", "api-key", "mutual-tls", "oauth2"] = "key"
     credentials: str | None = None
-    credentials_file: str | None = None
-    certificate: str | None = None
-    key: str | None = None
-    client_ca: str | None = None
+    credentials_file: FilePath | None = None
+    certificate: FilePath | None = None
+    key: FilePath | None = None
+    client_ca: FilePath | None = None
     token_url: str | None = None
     client_id: str | None = None
     scope: str | None = None
@@ -63,7 +64,7 @@ class PeerSettings(Struct):
     public_key: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{43}$(?!\n)")] | None = None
     require_signature: bool = True
     via: SystemName | None = None
-    ca: str | None = None
+    ca: FilePath | None = None
     connection: Connection = field(default_factory=Connection)
     accepts: Accepts = field(default_factory=Accepts)
     auth: PeerAuth = field(default_factory=PeerAuth)
@@ -79,7 +80,7 @@ class Route(Struct, frozen=True):
 class FederationSettings(Struct):
     enabled: Annotated[bool, doc("With false, no peer is dialled or let in; queues are kept")] = True
     name: Annotated[str, Meta(max_length=256), doc("What this system calls itself to peers")] = "mapnode"
-    key_file: Annotated[str, doc("The signing key. Nodes that share a database must share it")] = "federation.key"
+    key_file: Annotated[FilePath, doc("The signing key. Nodes that share a database must share it")] = "federation.key"
     gateway_agent: Annotated[Id | None, doc("The agent that gets what peers address to `gateway`")] = None
     gateway_role: Annotated[Id | None, doc("The role that gets it, if no agent is named")] = None
     max_hops: Annotated[int, Meta(ge=0, le=MOST_HOPS), doc("Most times that a message may be forwarded")] = 10
@@ -126,6 +127,10 @@ def _problem(peer: PeerSettings, folder: Path) -> str | None:
     for name in filter(None, (peer.ca, auth.credentials_file, auth.certificate, auth.key, auth.client_ca)):
         if not (folder / name).is_file():
             return f"there is no file {folder / name}"
+        if name != auth.credentials_file:
+            check_pem(folder / name)
+        elif len(read_text(folder / name).strip().splitlines()) != 1:
+            return f"{folder / name} must hold one line: the credential"
     if peer.via is not None and (peer.endpoint or peer.via == peer.system_id):
         return "a peer that is reached `via` another has no `endpoint`, and is not that other itself"
     if auth.method == "key" and (auth.credentials or auth.credentials_file):

@@ -4,6 +4,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 from map_schemas.local import RUNNING_FILE
@@ -47,6 +48,10 @@ def restore(archive: Path, folder: Path) -> None:
         try:
             with tempfile.TemporaryDirectory(dir=folder, prefix=".restore-") as scratch, tarfile.open(archive) as tar:
                 tar.extractall(scratch, filter="data")
+                # tarfile takes a file that ends within a header for a whole one.
+                tar.fileobj.seek(tar.offset)
+                if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                    raise EOFError
                 database = Path(scratch, DATABASE_FILE)
                 if not database.is_file():
                     raise SetupError(f"{archive} is not a mapnode backup: it has no {DATABASE_FILE}")
@@ -57,5 +62,7 @@ def restore(archive: Path, folder: Path) -> None:
                 # The database goes last, so that an interrupted restore can be run again.
                 for path in sorted(Path(scratch).iterdir(), key=lambda path: path == database):
                     shutil.move(path, folder / path.name)
+        except (tarfile.ReadError, EOFError, zlib.error):
+            raise SetupError(f"cannot restore from {archive}: it is cut short, damaged or no tar file") from None
         except (OSError, tarfile.TarError) as error:
-            raise SetupError(f"cannot restore from {archive}: {str(error).splitlines()[0]}") from None
+            raise SetupError(f"cannot restore from {archive}: {error}") from None

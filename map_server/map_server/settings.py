@@ -11,6 +11,7 @@ MINUTE, DAY = 60, 86_400
 
 Seconds = Annotated[float, Meta(gt=0, le=1e10)]
 Amount = Annotated[int, Meta(gt=0, le=2**53)]
+FilePath = Annotated[str, Meta(extra={"is_path": True})]  # `~` in it is expanded.
 SystemId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)")]
 
 
@@ -85,8 +86,8 @@ class Settings(Struct, kw_only=True):
     system_id: Annotated[SystemId | None, doc("This system's name among its peers; made once if unset")] = None
     database: Annotated[str | None, doc("Database URL; SQLite in the data folder if unset")] = None
     tls: Annotated[bool, doc("Serve TLS with a certificate from the node's own authority")] = False
-    tls_cert: Annotated[str | None, doc("Your own certificate chain, as a PEM file")] = None
-    tls_key: Annotated[str | None, doc("Its private key")] = None
+    tls_cert: Annotated[FilePath | None, doc("Your own certificate chain, as a PEM file")] = None
+    tls_key: Annotated[FilePath | None, doc("Its private key")] = None
     behind_proxy: Annotated[bool, doc("A proxy ends TLS, so plain WebSocket is allowed off loopback")] = False
     public_url: Annotated[
         Annotated[str, Meta(pattern=r"^wss?://[^/\s]+")] | None, doc("The ws:// or wss:// URL at which others reach it")

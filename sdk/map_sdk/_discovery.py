@@ -15,6 +15,9 @@ from map_sdk.errors import ConnectFailed
 
 StrPath = str | os.PathLike[str]
 
+# What environment files and `$(cat FILE)` leave around a value.
+_AROUND = " \t\r\n\u00a0\ufeff\"'"
+
 
 def data_folder(chosen: StrPath | None = None) -> Path:
     if chosen := chosen or os.environ.get("MAPNODE_DATA"):
@@ -53,7 +56,7 @@ class Locator:
     def targets(self) -> list[Target]:
         environment = {} if self.data else os.environ
         urls = self.urls or environment.get("MAP_URL")
-        token = (self.token or environment.get("MAP_TOKEN") or "").strip() or None
+        token = (self.token or environment.get("MAP_TOKEN") or "").strip(_AROUND) or None
         if not urls:
             running = self._running()
             if running is None:
@@ -62,7 +65,7 @@ class Locator:
                     "or give a URL and a token (MAP_URL and MAP_TOKEN)"
                 )
             return [self._local(running, token)]
-        return [self._given(url.strip(), token) for url in (urls.split(",") if isinstance(urls, str) else urls)]
+        return [self._given(url.strip(_AROUND), token) for url in (urls.split(",") if isinstance(urls, str) else urls)]
 
     def _running(self) -> Running | None:
         try:
@@ -79,7 +82,7 @@ class Locator:
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         path = data_folder(self.data) / self.token_file
         try:
-            token = token or path.read_text("utf-8-sig").strip()
+            token = token or path.read_text("utf-8-sig", "replace").strip()
         except OSError as error:
             raise ConnectFailed(f"cannot read {path}: {error.strerror}; a restart of the node writes it") from None
         return Target(parse_uri(running.url), token, context, running.secret)
@@ -103,7 +106,11 @@ class Locator:
 
     def _context(self) -> ssl.SSLContext:
         ca = self.ca or os.environ.get("MAP_CA")
+        if isinstance(ca, ssl.SSLContext):
+            return ca
         try:
-            return ca if isinstance(ca, ssl.SSLContext) else ssl.create_default_context(cafile=ca)
+            return ssl.create_default_context(cafile=ca and os.path.expanduser(ca))  # noqa: PTH111  (never raises)
+        except ssl.SSLError:
+            raise ConnectFailed(f"cannot read certificates from {ca}: it must be PEM text, saved as UTF-8") from None
         except OSError as error:
-            raise ConnectFailed(f"cannot read certificates from {ca}: {error}") from None
+            raise ConnectFailed(f"cannot read certificates from {ca}: {error.strerror}") from None

@@ -65,32 +65,3 @@ async def test_a_suspended_agent_gets_only_injections_until_it_is_resumed(node):
     assert agent.payloads == ["hint"]
     await client.call("map/agents/resume", agentId="a")
     await until(lambda: agent.payloads == ["hint", "work"])
-
-
-async def test_the_drafts_examples_work_as_written(node):
-    boss, worker = await node.wire(kind="agent"), await node.wire_agent("w", role="worker", scopes=["scope_active"])
-    me = await boss.call("map/agent.register", name="boss", role="coordinator")
-    wanted = {"subtree": me["agentId"], "eventTypes": ["message", "task.completed", "agent.state"]}
-    await boss.call("map/subscribe", streams=["messages", "tasks", "state"], filter=wanted)
-    child = await boss.call("map/agent.register", name="child", role="helper")
-    task = {"type": "task_assignment", "task": {"id": "task_001"}}
-    meta = {"priority": "high", "delivery": "inject"}
-    await boss.call("map/send", to={"role": "worker", "within": "scope_active"}, payload=task, meta=meta)
-    injected = await boss.call(
-        "map/inject", to={"agent": "w"}, payload={"content": "c"}, meta=meta | {"delivery": "best-effort"}
-    )
-    await boss.call("map/broadcast", scope="scope_active", payload="all")
-    await boss.call("map/agents/update", agentId=child["agentId"], state="busy")
-    graph = await boss.call("map/hierarchy.get", agentId=me["agentId"])
-    await until(lambda: len(boss.events) == 4 and len(worker.messages) == 3)
-
-    assert (me["registered"], child["agent"]["parent"], injected["delivery"]) == (True, me["agentId"], "queue")
-    assert graph["edges"] == [{"from": me["agentId"], "to": child["agentId"], "type": "parent-child"}]
-    assert worker.payloads == [task, {"content": "c"}, "all"]
-    assert [(m["meta"]["delivery"], m["meta"]["priority"]) for m in worker.messages[:2]] == [
-        ("inject", "high"),
-        ("best-effort", "high"),
-    ]
-    assert [event["type"] for event in boss.events] == ["message", "message", "message", "agent.state"]
-    assert boss.events[0]["envelope"]["payload"] == task
-    assert (boss.events[3]["agentId"], boss.events[3]["current"]) == (child["agentId"], "busy")

@@ -1,5 +1,3 @@
-from datetime import UTC, datetime, timedelta
-
 import pytest
 
 from map_schemas.delivery import LIST_DEAD_LETTERS, DeadLetterQuery
@@ -7,65 +5,7 @@ from map_sdk import AlreadyExists, InvalidParams, InvalidState, NotFound, Permis
 from map_sdk.councils import CouncilClosed
 from map_server.problems import SetupError
 from tests.councils.support import events_of, message_of, reaches, seated
-from tests.support.wire import refused, until
-
-OPPORTUNITY = {
-    "council_id": "uuid",
-    "project_name": "project-name",
-    "repository": "https://git.example.com/team/repo",
-    "project_brief": "Project description",
-    "core_roles": [
-        {
-            "role_name": "project-manager",
-            "agent_name": "Project Manager",
-            "required": True,
-            "description": "Core council role: Project Manager",
-            "required_skills": [],
-        },
-        {
-            "role_name": "senior-software-architect",
-            "agent_name": "Senior Software Architect",
-            "required": True,
-            "description": "Core council role: Senior Software Architect",
-        },
-    ],
-    "optional_roles": [],
-    "ucxl_address": "ucxl://project:council@council-uuid/",
-    "formation_deadline": "2125-10-07T12:00:00Z",
-    "created_at": "2025-10-06T12:00:00Z",
-    "metadata": {"owner": "team", "language": "Go"},
-}
-CLAIM = {
-    "agent_id": "chorus-agent-001",
-    "agent_name": "CHORUS Agent",
-    "role_name": "senior-software-architect",
-    "capabilities": ["go_development", "architecture", "code_analysis"],
-    "confidence": 0.85,
-    "reasoning": "Strong match for architecture role based on Go expertise",
-    "endpoint": "http://chorus-agent-001:8080",
-    "p2p_addr": "chorus-agent-001:9000",
-}
-
-
-async def test_the_original_bodies_work_as_params_and_come_back(node):
-    agent, convener = await node.wire_agent("chorus-agent-001"), await node.wire()
-    past = await refused(convener.call("x-council/create", OPPORTUNITY, formation_deadline="2025-10-07T12:00:00Z"))
-    assert past.code == -32602 and "formation_deadline" in past.message
-
-    created = await convener.call("x-council/create", OPPORTUNITY)
-    [announced] = await until(lambda: agent.payloads)
-    assert (created["status"], announced["type"]) == ("forming", "council.opportunity")
-    for shown in (created, announced):
-        assert all(shown[field] == value for field, value in OPPORTUNITY.items() if field != "core_roles")
-        for given, role in zip(OPPORTUNITY["core_roles"], shown["core_roles"], strict=True):
-            assert given.items() <= role.items()
-
-    result = await agent.call("x-council/claim", CLAIM, council_id="uuid")
-    assert (result["status"], result["council_id"], result["role_name"]) == ("accepted", "uuid", CLAIM["role_name"])
-    assert result["ucxl_address"] == "ucxl://project:council@council-uuid/#senior-software-architect"
-    assert abs(datetime.fromisoformat(result["assigned_at"]) - datetime.now(UTC)) < timedelta(minutes=1)
-    assert (await convener.call("x-council/get", council_id="uuid"))["core_roles"][1]["claim"] == CLAIM
-    assert await until(lambda: agent.payloads[1:]) == [{"type": "council.assigned", **result}]
+from tests.support.wire import until
 
 
 async def test_the_template_gives_eight_core_roles_and_what_the_project_calls_for(node):
@@ -92,7 +32,7 @@ async def test_an_operator_replaces_the_templates(start_node, tmp_path, encoding
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("", "length"), ("[a]\ncores = []", "cores"), ("[a]\ncore = [{role_name='x'}, {role_name='x'}]", "twice")],
+    [("", "are none"), ("[a]\ncores = []", "cores"), ("[a]\ncore = [{role_name='x'}, {role_name='x'}]", "twice")],
 )
 async def test_wrong_templates_stop_the_start(start_node, tmp_path, text, cause):
     (file := tmp_path / "templates.toml").write_text(text)

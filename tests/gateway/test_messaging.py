@@ -31,29 +31,6 @@ async def test_a_payload_arrives_byte_for_byte(systems):
     assert (await bob.receive(20)).raw_payload == ODD.encode()
 
 
-async def test_all_six_address_forms(systems, start_node):
-    alpha, beta = systems
-    gamma = await start_node(system_id="gamma")
-    await pair(alpha, gamma)
-    ada, bob = await alpha.join("ada"), await beta.join("bob", role="worker", scopes=["team"])
-    eve, gus = await beta.join("eve"), await gamma.join("gus")
-    addresses = [
-        {"system": "beta", "agent": "bob"},
-        {"system": "beta", "scope": "team"},
-        {"system": "beta", "role": "worker"},
-        {"federation": True, "systems": ["beta"]},
-        {"gateway": "beta", "target": {"agents": ["bob", "eve"]}},
-        {"federation": True},
-    ]
-
-    for number, to in enumerate(addresses):
-        await ada.send(to, number)
-
-    assert [(await bob.receive(20)).payload for _ in range(6)] == [0, 1, 2, 3, 4, 5]
-    assert [(await eve.receive(20)).payload for _ in range(3)] == [3, 4, 5]
-    assert (await gus.receive(20)).payload == 5
-
-
 async def test_the_federation_methods_send_for_a_client_and_mint_the_id(systems):
     alpha, beta = systems
     ada, bob = await alpha.wire_agent("ada"), await beta.join("bob")

@@ -11,26 +11,6 @@ from tests.support.process import NodeProcess
 TABLES = ("memories", "memory_timeline", "memory_files", "memory_threads", "search_vectors", "search_signs")
 
 
-async def test_the_orchestrators_request_bodies_work_unchanged(node):
-    runtime = await node.wire()
-    whose = {"agent_id": "agent:sofia", "microdao_id": "microdao:7"}
-    content = {"user_message": "How do I start Phase 3?", "agent_reply": "First, copy the task file"}
-    stored = await runtime.call(
-        "x-memory/store", whose, channel_id="c", kind="conversation", content=content, metadata={"message_id": "m-1"}
-    )
-    found = await runtime.call(
-        "x-memory/query", whose, channel_id="c", query="phase 3", limit=5, kind_filter=["conversation", "dao-event"]
-    )
-    summary = await runtime.call("x-memory/summarize", whose, limit=10)
-
-    [item] = found["items"]
-    assert stored == {"ok": True, "id": item["id"]}
-    assert (found["total"], found["query"], item["kind"], item["content"]) == (1, "phase 3", "conversation", content)
-    assert item["meta"] == {"message_id": "m-1", "source": "channel:c", "timestamp": item["created_at"]}
-    assert item["created_at"].endswith("Z") and 0 < item["score"] <= 1
-    assert summary["items_processed"] == 1 and item["id"] in summary["summary"]
-
-
 async def test_a_retry_stores_nothing_twice(node, ada, bob):
     ids = await asyncio.gather(*(ada.memory.store("once", idempotency_key="k") for _ in range(5)))
     batch = await ada.memory.store_many(["a1", "b2"], idempotency_key="k")

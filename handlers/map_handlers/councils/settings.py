@@ -5,11 +5,13 @@ from typing import Annotated
 from msgspec import Struct
 
 from map_schemas.councils import Duration
-from map_server.settings import DAY, KIB, MIB, MINUTE, Amount, doc
+from map_server.settings import DAY, KIB, MIB, MINUTE, Amount, FilePath, doc
 
 
 class CouncilSettings(Struct):
-    templates: Annotated[str | None, doc("A TOML file of role templates; a relative path is in the data folder")] = None
+    templates: Annotated[
+        FilePath | None, doc("A TOML file of role templates; a relative path is in the data folder")
+    ] = None
     lease_seconds: Annotated[Duration, doc("How long a seat's holder may be disconnected")] = 15
     formation_seconds: Annotated[Duration, doc("Time to form, for a council with no `formation_deadline`")] = DAY
     vote_seconds: Annotated[Duration, doc("Time to vote, for a proposal with no `deadline`")] = 60 * MINUTE

@@ -1,6 +1,5 @@
 """Templates: the roles of a council whose convener names none."""
 
-import tomllib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from map_schemas.councils import MOST_ROLES, CreateParams, Name, Params, RolePar
 from map_schemas.errors import InvalidParams
 from map_schemas.skills import words
 from map_server.problems import SetupError
+from map_server.user_files import read_toml
 
 _BUILT_IN = Path(__file__).with_name("templates.toml")
 
@@ -32,12 +32,13 @@ class Templates:
 
     def __init__(self, path: Path | None) -> None:
         path = path or _BUILT_IN
+        if not (tables := read_toml(path)):
+            raise SetupError(f"cannot use the council templates in {path}: there are none")
         try:
-            tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            self._by_name = convert(tables, Annotated[dict[str, Template], Meta(min_length=1)])
+            self._by_name = convert(tables, dict[str, Template])
             for template in self._by_name.values():
                 _check([*template.core, *template.optional])
-        except (OSError, ValueError, ValidationError, InvalidParams) as error:
+        except (ValidationError, InvalidParams) as error:
             raise SetupError(f"cannot use the council templates in {path}: {error}") from None
 
     def roles_for(self, params: CreateParams) -> tuple[list[RoleParams], list[RoleParams]]:

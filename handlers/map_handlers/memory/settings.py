@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 from map_handlers.model_endpoint import Url
 from map_handlers.summaries import SummarySettings
-from map_server.settings import DAY, MIB, Amount, Seconds, doc
+from map_server.settings import DAY, MIB, Amount, FilePath, Seconds, doc
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -18,7 +18,7 @@ class EmbedderSettings(Struct):
         Literal["onnx", "openai", "embed", "none"],
         doc("`onnx` runs a model in the node; `openai` and `embed` call `url`; `none` searches text alone"),
     ] = "onnx"
-    model: Annotated[str, doc("A model on the Hugging Face hub, a folder, or the name that `openai` asks for")] = (
+    model: Annotated[FilePath, doc("A model on the Hugging Face hub, a folder, or the name that `openai` asks for")] = (
         DEFAULT_MODEL
     )
     file: Annotated[str, doc("The ONNX file within the model")] = "onnx/model_quantized.onnx"

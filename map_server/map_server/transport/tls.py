@@ -13,6 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from map_server.folder import AUTHORITY_FILE, write_private
 from map_server.problems import SetupError
+from map_server.user_files import check_pem
 
 _SERVER_FILE = "server.pem"
 _AUTHORITY_DAYS = 3650
@@ -44,8 +45,7 @@ def server_context(certificate: Path, key: Path) -> tuple[ssl.SSLContext, str]:
     """The context, and the server's own certificate as PEM."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     for path in (certificate, key):
-        if not path.is_file():
-            raise SetupError(f"cannot read {path}: there is no such file")
+        check_pem(path)
     try:
         context.load_cert_chain(certificate, key, password=lambda: b"")
         leaf = x509.load_pem_x509_certificates(certificate.read_bytes())[0]
