@@ -75,15 +75,17 @@ async def ingest(
     namespace: Namespace = None,
     share_with: Annotated[list[str] | None, Option(metavar="ID", help="An agent or a scope; may be repeated.")] = None,
     source: Annotated[str | None, Option(metavar="NAME", help="What to call PATH; its full path if not given.")] = None,
+    prune: Annotated[bool, Option("--prune", help="Forget the folder's deleted and emptied files.")] = False,
 ) -> None:
     """Put documents in the knowledge base, in place of their earlier versions."""
     from map_cli import memory_files
     from map_schemas.errors import InvalidParams, InvalidRequest, QuotaExceeded
-    from map_schemas.memory import INGEST, IngestParams
+    from map_schemas.memory import FORGET, INGEST, ForgetParams, IngestParams
     from map_server.problems import SetupError
 
     parts: dict[str, int] = {}
     refused: dict[str, str] = {}
+    empty: set[str] = set()
     for file in memory_files.with_progress(memory_files.documents_in(path), "Ingesting"):
         name = memory_files.source_of(file, path, source)
         try:
@@ -97,14 +99,48 @@ async def ingest(
             )
             if params.content.strip() or file == path:
                 parts[name] = len((await node.call(INGEST, params)).ids)
+            else:
+                empty.add(name)
         except (SetupError, InvalidParams, InvalidRequest, QuotaExceeded) as error:
             refused[name] = str(error)
     summary = f"Ingested {len(parts)} document(s) in {sum(parts.values())} part(s)."
-    node.show({"parts": parts, "refused": refused}, lambda: output.line(summary))
+    gone: dict[str, list[str]] = {}
+    if path.is_dir():
+        prefix = memory_files.source_of(path, path, source).rstrip("/") + "/"
+        gone = {
+            name: ids
+            for name, ids in (await _documents(node, agent, namespace, prefix)).items()
+            if name in empty or not (name in parts or name in refused or (path / name.removeprefix(prefix)).exists())
+        }
+    if prune:
+        count = 0
+        for name, ids in gone.items():
+            count += bool((await node.call(FORGET, ForgetParams(agent_id=agent, source=name, ids=ids))).count)
+        summary += f" Forgot {count}."
+    node.show({"parts": parts, "refused": refused, "gone": sorted(gone)}, lambda: output.line(summary))
+    for name in () if prune else sorted(gone):
+        output.note(f"{name} is gone or empty, and is still remembered; --prune forgets it")
     for name, reason in refused.items():
         output.note(f"mapnode: {reason}" if name in reason else f"mapnode: {name}: {reason}")
     if refused:
         raise SetupError(f"{len(refused)} file(s) were not ingested")
+
+
+async def _documents(node: "Remote", agent: str, namespace: str | None, prefix: str) -> dict[str, list[str]]:
+    """The ids of the parts of an agent's own documents, for each source that has this prefix."""
+    from map_schemas.memory import RECENT, RecentParams
+
+    found: dict[str, list[str]] = {}
+    params = RecentParams(agent_id=agent, namespace=namespace, kind_filter="document", tier="long", limit=1000)
+    while True:
+        page = await node.call(RECENT, params)
+        for item in page.items:
+            name = str(item.meta["source"])
+            if (item.agent_id, item.namespace) == (agent, namespace) and name.startswith(prefix):
+                found.setdefault(name, []).append(item.id)
+        if page.next_cursor is None:
+            return found
+        params.cursor = page.next_cursor
 
 
 @app.command()

@@ -55,6 +55,25 @@ async def test_ingest_reads_files_as_people_save_them_or_names_the_cause(node, a
     assert (await ada.memory.stats()).total == 2
 
 
+async def test_a_folders_deleted_files_are_named_and_forgotten_only_when_asked(node, ada, tmp_path):
+    (folder := tmp_path / "docs").mkdir()
+    for name in ("kept.md", "deleted.md", "emptied.md", "script.py"):
+        (folder / name).write_text(name)
+    command = ("ingest", folder, "--agent", "ada", "--source", "docs")
+    await run(node, *command)
+    await ada.memory.ingest("script.py", source="docs/script.py")
+    await ada.memory.ingest("elsewhere", source="docs/deleted.md", namespace="other")
+    await ada.memory.ingest("next door", source="docs2/deleted.md")
+    (folder / "deleted.md").unlink()
+    (folder / "emptied.md").write_text("\n")
+
+    told = (await run(node, *command)).stderr
+    assert [line.split()[0] for line in told.splitlines()] == ["docs/deleted.md", "docs/emptied.md"]
+    assert (await ada.memory.stats()).total == 6
+    assert "Forgot 2." in (await run(node, *command, "--prune")).stdout
+    assert set(contents(await ada.memory.recent())) == {"kept.md", "script.py", "elsewhere", "next door"}
+
+
 async def test_export_and_import_move_everything(start_node, node, tmp_path):
     ada, bob = await node.join("ada", token=await node.token("lab")), await node.join("bob")
     old = await ada.memory.store("old \x1b[2J\u2028line", tier="long")
