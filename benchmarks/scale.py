@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -16,6 +17,7 @@ from map_sdk import connect
 from tests.support.process import NodeProcess
 
 AGENTS, SUBSCRIPTIONS, EVENTS, MAILBOX, FAMILY = 10_000, 1000, 5_000_000, 100_000, 2000
+REPLAYS = ({"correlation_ids": ["needle"]}, {"roles": ["rare"]}, {"subtree": "rare"})
 
 
 async def millis(work, times):
@@ -37,15 +39,18 @@ async def grow(node):
     async with connect(name="probe", **options) as probe, connect(name="builder", **options) as builder:
         probe.on_message(discard)
         await builder.send({"system": True}, correlation_id="needle")
+        rare = await builder.spawn("rare", role="rare")
+        await rare.send({"system": True})
 
         async def report(step):
             await asyncio.sleep(3)  # Background work that the step caused.
             send = await millis(lambda: probe.send("probe", 1, delivery="fire-and-forget"), 300)
             page = await millis(lambda: probe.call("map/agents/list", {"limit": 100}), 20)
-            replay = await millis(lambda: probe.replay(correlation_ids=["needle"]), 5)
-            print(f"{step:<34}{send:>8.2f}{page:>11.1f}{replay:>12.1f}{node.rss_mib():>8.0f}", flush=True)
+            replays = "".join([f"{await millis(partial(probe.replay, **wanted), 9):>16.1f}" for wanted in REPLAYS])
+            print(f"{step:<34}{send:>8.2f}{page:>11.1f}{replays}{node.rss_mib():>8.0f}", flush=True)
 
-        print(f"{'ms, after adding':<34}{'send':>8}{'list page':>11}{'replay page':>12}{'MiB':>8}")
+        filters = "".join(f"{name:>16}" for (name,) in REPLAYS)
+        print(f"{'ms, after adding':<34}{'send':>8}{'list page':>11}{filters}{'MiB':>8}")
         await in_batches(lambda n: builder.spawn(f"a-{n}"), 100)
         await report("100 agents")
 

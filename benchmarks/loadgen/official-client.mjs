@@ -1,5 +1,6 @@
 #!/usr/bin/env node
-/** The official client at both ends, for comparison with benchmarks/sdk.py, which it mirrors. Prints messages a second. */
+/** The official client at both ends, for comparison with benchmarks/sdk.py, which it mirrors. Reads the payload from standard input, and prints messages a second. */
+import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { AgentConnection } from "@multi-agent-protocol/sdk";
 import { WebSocket } from "ws";
@@ -8,7 +9,7 @@ import { loopbackUrl } from "./lib/socket.mjs";
 globalThis.WebSocket ??= WebSocket;
 
 const [url, pairs, inFlight, seconds] = [loopbackUrl(process.argv[2]).href, ...process.argv.slice(3).map(Number)];
-const payload = { text: "x".repeat(245) };
+const payload = JSON.parse(readFileSync(0, "utf8"));
 let received = 0;
 
 for (let pair = 0; pair < pairs; pair++) {

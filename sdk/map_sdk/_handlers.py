@@ -9,15 +9,14 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from typing import Any
 
 from map_schemas.errors import MapError
 from map_schemas.messages import STEERING_RANK
 from map_sdk._inbox import Inbox
+from map_sdk._threads import InThread
 from map_sdk.message import Message
 
 logger = logging.getLogger("map_sdk")
@@ -36,27 +35,23 @@ def let_next_start() -> None:
         handling[0].pass_turn(handling[1])
 
 
-def in_own_thread(work: Callable[[Any], Any], argument: object) -> asyncio.Future[Any]:
-    """Not in a pool, which handlers that wait for each other would exhaust, and which Ctrl-C has to wait for."""
-    done: Future[Any] = Future()
-    done.set_running_or_notify_cancel()
+def _in_thread(handler: Callable[[Any], Any]) -> Callable[[Message], Any]:
+    from map_sdk.blocking import BlockingMessage, Bridge
 
-    def run() -> None:
-        try:
-            done.set_result(work(argument))
-        except BaseException as error:
-            done.set_exception(error)
+    bridge, in_thread = Bridge(asyncio.get_running_loop()), InThread(handler)
 
-    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
-    return asyncio.wrap_future(done)
+    async def call(message: Message) -> Any:
+        answer = await in_thread(BlockingMessage(message, bridge))
+        return await answer if inspect.isawaitable(answer) else answer
+
+    return call
 
 
 class Handlers:
     def __init__(self, inbox: Inbox, handler: Callable[[Any], Any], attempts: int) -> None:
         self._inbox = inbox
         self._is_async = inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
-        self._handler = handler
-        self._call = handler if self._is_async else self._call_in_thread
+        self._call = handler if self._is_async else _in_thread(handler)
         self._attempts = attempts
         self._running: dict[Message, asyncio.Task[Any]] = {}
         self._injected: dict[Message, list[Message]] = {}
@@ -144,12 +139,6 @@ class Handlers:
                 if answer is not None and message.expects_response and not message.interrupted:
                     await self._answer(message, answer)
             return
-
-    async def _call_in_thread(self, message: Message) -> Any:
-        from map_sdk.blocking import BlockingMessage, Bridge
-
-        answer = await in_own_thread(self._handler, BlockingMessage(message, Bridge(asyncio.get_running_loop())))
-        return await answer if inspect.isawaitable(answer) else answer
 
     async def _answer(self, message: Message, answer: Any) -> None:
         """Sent apart from the handler, so that a failure to reply does not make it do the work again."""

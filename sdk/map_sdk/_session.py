@@ -23,10 +23,11 @@ from map_schemas.events import EVENT_NOTIFICATION
 from map_schemas.messages import MESSAGE_NOTIFICATION
 from map_sdk._channel import Channel
 from map_sdk._discovery import Locator, Target
-from map_sdk._handlers import Handlers, in_own_thread
+from map_sdk._handlers import Handlers
 from map_sdk._inbox import Arrival, Inbox
 from map_sdk._registered import Registered
 from map_sdk._socket import Socket
+from map_sdk._threads import InThread
 from map_sdk.errors import ConnectFailed, ConnectionLost
 from map_sdk.subscription import Arrived, Subscription
 
@@ -125,7 +126,7 @@ class Session:
         async def run(callback: Callable[[Any], object]) -> None:
             try:
                 is_async = inspect.iscoroutinefunction(callback)
-                outcome = callback(news) if is_async else await in_own_thread(callback, news)
+                outcome = callback(news) if is_async else await InThread(callback)(news)
                 if inspect.isawaitable(outcome):
                     await outcome
             except Exception:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import count
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from msgspec import Raw, Struct, structs
 
@@ -19,16 +17,7 @@ from map_schemas import scopes as scope_wire
 from map_schemas.capabilities import ANYONE
 from map_schemas.delivery import Failure
 from map_schemas.errors import DeliveryFailed, MapError, RateLimited, Terminated
-from map_schemas.messages import (
-    INJECT,
-    SEND_MESSAGE,
-    Delivery,
-    InjectParams,
-    Priority,
-    SendParams,
-    SendResult,
-    Steering,
-)
+from map_schemas.messages import INJECT, SEND_MESSAGE, InjectParams, SendParams, SendResult, Steering
 from map_schemas.method import Method
 from map_sdk._channel import encode
 from map_sdk._handlers import Handlers, let_next_start
@@ -37,6 +26,7 @@ from map_sdk._opening import Opening
 from map_sdk._session import Reconnection, Session
 from map_sdk.errors import Timeout
 from map_sdk.message import Message
+from map_sdk.sending import MetaWriter, SendOptions, To
 from map_sdk.subscription import Subscription
 
 if TYPE_CHECKING:
@@ -52,30 +42,7 @@ R = TypeVar("R")
 S = TypeVar("S", bound=Struct)
 F = TypeVar("F", bound=Callable[..., Any])
 
-# An agent's id, or an object such as {"role": "reviewer"}, {"scope": "team"} or {"children": True}.
-To = str | Mapping[str, Any]
-
-# The SDK repeats a send only while its caller waits, so the node need not keep its own keys for a whole day.
-_KEY_MARGIN_SECONDS = 600
 _REPLY_SECONDS = 600
-
-
-class SendOptions(TypedDict, total=False):
-    """Attributes:
-    delivery: `guaranteed` unless set.
-    ttl: Seconds after which the message is no longer delivered.
-    pick: With `"one"`, a role or a scope address goes to one agent only.
-    idempotency_key: A second send with this key, within a day, gives the first one's result and sends nothing.
-    meta: Further fields of `meta`, in MAP's spelling.
-    """
-
-    delivery: Delivery | Steering
-    priority: Priority
-    ttl: float
-    pick: Literal["one"]
-    correlation_id: str
-    idempotency_key: str
-    meta: Mapping[str, Any]
 
 
 class Namespace:
@@ -93,7 +60,7 @@ class Client:
         self._channel = session.channel
         self._inbox = inbox
         self._sender: str | None = None
-        self._unique = map(f"{secrets.token_hex(8)}%06x".__mod__, count())
+        self._meta = MetaWriter()
         inbox.client = self
 
     @property
@@ -192,7 +159,7 @@ class Client:
             Timeout: No answer came.
             DeliveryFailed: Nobody matches the address, or the recipient's handler gave up.
         """
-        correlation_id = options.get("correlation_id") or options.get("idempotency_key") or next(self._unique)
+        correlation_id = options.get("correlation_id") or options.get("idempotency_key") or self._meta.new_key()
         meta = {**options.get("meta", {}), "expectsResponse": True}
         asking: SendOptions = {"ttl": timeout, **options, "correlation_id": correlation_id, "meta": meta}
         question = self._inbox.questions[correlation_id] = Question(asyncio.get_running_loop().create_future())
@@ -224,7 +191,7 @@ class Client:
 
     async def inject(self, agent_id: str, content: Any, delivery: Steering = "best-effort") -> str:
         """Steer an agent while it works. Returns what was done: `inject`, `interrupt` or `queue`."""
-        meta = {"_meta": self._own_key(self._channel.timeout)}
+        meta = {"_meta": self._meta.idempotency(self._channel.timeout)}
         params = InjectParams(agent_id, Raw(encode(content)), delivery, meta, self._sender)
         return (await self._channel.call(INJECT, params, repeatable=True)).delivery or "queue"
 
@@ -236,36 +203,12 @@ class Client:
         then: Callable[[SendResult], None] | None = None,
         timeout: float | None = None,
     ) -> asyncio.Future[SendResult]:
-        if not options.keys() <= SendOptions.__optional_keys__:
-            raise TypeError(f"unknown option: {', '.join(options.keys() - SendOptions.__optional_keys__)}")
-        meta = dict(options.get("meta", ()))
-        delivery = meta["delivery"] = options.get("delivery") or meta.get("delivery", "guaranteed")
-        timeout = timeout or self._channel.timeout
-        if "ttl" in options:
-            meta["ttlMs"] = int(options["ttl"] * 1000)
-        if "priority" in options:
-            meta["priority"] = options["priority"]
-        if "correlation_id" in options:
-            meta["correlationId"] = options["correlation_id"]
-        if delivery == "acknowledged":
-            timeout += meta.get("ttlMs", 0) / 1000
+        meta, timeout = self._meta.write(options, timeout or self._channel.timeout)
+        if meta["delivery"] == "acknowledged":
             let_next_start()
-        extras = dict(meta.get("_meta", ()))
-        if "pick" in options:
-            extras["pick"] = options["pick"]
-        if "idempotency_key" in options:
-            extras["idempotencyKey"] = options["idempotency_key"]
-        elif delivery != "fire-and-forget" and "idempotencyKey" not in extras:
-            extras |= self._own_key(timeout)
-        if extras:
-            meta["_meta"] = extras
         params = SendParams(to, payload, meta, self._sender)  # type: ignore[arg-type]  # Encoded in one pass.
-        return self._channel.call(
-            SEND_MESSAGE, params, repeatable="idempotencyKey" in extras, timeout=timeout, then=then
-        )
-
-    def _own_key(self, timeout: float) -> dict[str, Any]:
-        return {"idempotencyKey": next(self._unique), "idempotencyTtlMs": int((timeout + _KEY_MARGIN_SECONDS) * 1000)}
+        repeatable = "idempotencyKey" in meta.get("_meta", ())
+        return self._channel.call(SEND_MESSAGE, params, repeatable=repeatable, timeout=timeout, then=then)
 
     # Receiving
 

@@ -10,7 +10,8 @@ from map_schemas.mail import Conversation, Participant, ParticipantRole, Thread,
 from map_schemas.messages import SendResult
 from map_schemas.method import Method
 from map_sdk._channel import encode
-from map_sdk.client import Namespace, P, R, To, _built
+from map_sdk.client import Namespace, P, R, _built
+from map_sdk.sending import To
 
 
 class Mail(Namespace):

@@ -12,7 +12,7 @@ from map_schemas.messages import Envelope, SendResult
 
 if TYPE_CHECKING:
     from map_sdk._inbox import Inbox
-    from map_sdk.client import SendOptions
+    from map_sdk.sending import SendOptions
 
 _decode = json.Decoder(float_hook=float).decode
 

@@ -1,5 +1,7 @@
 import asyncio
+import random
 import threading
+import time
 
 import pytest
 
@@ -68,6 +70,37 @@ async def test_handlers_run_one_at_a_time_and_in_order(node):
     await until(lambda: len(steps) == 10)
 
     assert steps == [(step, n) for n in range(5) for step in ("begin", "end")]
+
+
+async def test_a_plain_handler_may_be_quick_slow_or_call_back_in_any_order(node):
+    ada, bob, seen = await node.join("ada"), await node.join("bob"), []
+    ways = random.Random(7).choices(["quick", "slow", "reply"], [8, 1, 1], k=300)
+
+    @bob.on_message
+    def work(message):
+        if ways[message.payload] == "slow":
+            time.sleep(message.payload % 5 * 0.0005)
+        elif ways[message.payload] == "reply":
+            message.reply(message.payload)
+        seen.append((message.payload, threading.current_thread()))
+
+    await asyncio.gather(*(ada.send("bob", n) for n in range(300)))
+    await until(lambda: len(seen) == 300)
+
+    numbers, threads = zip(*seen, strict=True)
+    assert numbers == tuple(range(300))
+    assert threading.current_thread() not in threads and len(set(threads)) < 10
+    replied = [n for n, way in enumerate(ways) if way == "reply"]
+    assert [(await ada.receive()).payload for _ in replied] == replied
+
+
+async def test_a_plain_handler_that_raises_stop_iteration_fails_like_any_other(node):
+    ada, bob = await node.join("ada"), await node.join("bob")
+    bob.on_message(lambda message: next(iter(message.payload)), attempts=1)
+
+    with pytest.raises(DeliveryFailed, match="StopIteration"):
+        await ada.request("bob", [])
+    assert (await ada.request("bob", [7])).payload == 7
 
 
 async def test_handlers_that_ask_each_other_all_finish(node):

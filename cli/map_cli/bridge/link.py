@@ -14,7 +14,7 @@ from map_cli.bridge.questions import Questions
 from map_schemas.messages import STEERING_RANK
 from map_sdk import Agent, ConnectionLost, Message, Terminated, connect
 from map_sdk._inbox import Question
-from map_sdk.client import SendOptions, To
+from map_sdk.sending import SendOptions, To
 
 _BATCH_MESSAGES = 20
 _BATCH_BYTES = 32 * 1024

@@ -13,7 +13,7 @@ from map_cli.bridge.questions import Undelivered
 from map_schemas.agents import Agent
 from map_schemas.councils import Choice, Council, Proposal
 from map_sdk import InvalidParams, Message
-from map_sdk.client import SendOptions, To
+from map_sdk.sending import SendOptions, To
 
 TOOLS = (
     *("find_agents", "send", "ask", "wait_for_messages", "read_more", "join_scope", "remember", "recall"),

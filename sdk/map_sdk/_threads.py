@@ -1,0 +1,95 @@
+"""Calls plain handlers and callbacks off the event loop.
+
+Not in an executor: handlers that wait for each other would exhaust its workers, and Ctrl-C would have to wait for them.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from time import perf_counter
+from typing import Any
+
+_IDLE_SECONDS = 5
+_QUICK_SECONDS = 0.0002
+_LONGEST_WAIT_SECONDS = 0.001
+
+
+class _Job:
+    """Attributes:
+    running: Held until the function has ended.
+    awaited: Set if the event loop has gone on, and must be told of the end.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], argument: object) -> None:
+        self.running = Lock()
+        self.running.acquire()
+        self.awaited: asyncio.Future[None] | None = None
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.seconds = 0.0
+        self._call = partial(function, argument)
+        self._context = copy_context()
+
+    def run(self) -> None:
+        began = perf_counter()
+        try:
+            self.result = self._context.run(self._call)
+        except BaseException as error:
+            self.error = error
+        self.seconds = perf_counter() - began
+
+    def end(self) -> None:
+        self.running.release()
+        if awaited := self.awaited:
+            with suppress(RuntimeError):  # The loop has closed.
+                awaited.get_loop().call_soon_threadsafe(lambda: None if awaited.done() else awaited.set_result(None))
+
+
+# For each thread that has nothing to do, where it takes jobs from.
+_idle: list[SimpleQueue[_Job]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _work(jobs: SimpleQueue[_Job]) -> None:
+    while True:
+        try:
+            job = jobs.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            with suppress(ValueError):  # A job is on its way.
+                _idle.remove(jobs)
+                return
+        else:
+            job.run()
+            _idle.append(jobs)
+            job.end()
+            del job
+
+
+class InThread:
+    """A plain function as an async one. Each call has a thread to itself."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        self._was_quick = False
+
+    async def __call__(self, argument: object) -> Any:
+        try:
+            jobs = _idle.pop()
+        except IndexError:
+            Thread(target=_work, args=(jobs := SimpleQueue(),), name="map_sdk handler", daemon=True).start()
+        jobs.put(job := _Job(self._function, argument))
+        # Waiting a moment for a quick function costs far less than a turn of the loop.
+        if not (self._was_quick and job.running.acquire(timeout=_LONGEST_WAIT_SECONDS)):
+            job.awaited = asyncio.get_running_loop().create_future()
+            if job.running.locked():
+                await job.awaited
+        self._was_quick = job.seconds < _QUICK_SECONDS
+        if job.error is not None:
+            raise job.error
+        return job.result

@@ -1,0 +1,69 @@
+"""The options of a send, and the `meta` that they become."""
+
+import secrets
+from collections.abc import Mapping
+from itertools import count
+from typing import Any, Literal, TypedDict
+
+from map_schemas.messages import Delivery, Priority, Steering
+
+# An agent's id, or an object such as {"role": "reviewer"}, {"scope": "team"} or {"children": True}.
+To = str | Mapping[str, Any]
+
+# The SDK repeats a send only while its caller waits, so the node need not keep its own keys for a whole day.
+_KEY_MARGIN_SECONDS = 600
+
+
+class SendOptions(TypedDict, total=False):
+    """Attributes:
+    delivery: `guaranteed` unless set.
+    ttl: Seconds after which the message is no longer delivered.
+    pick: With `"one"`, a role or a scope address goes to one agent only.
+    idempotency_key: A second send with this key, within a day, gives the first one's result and sends nothing.
+    meta: Further fields of `meta`, in MAP's spelling.
+    """
+
+    delivery: Delivery | Steering
+    priority: Priority
+    ttl: float
+    pick: Literal["one"]
+    correlation_id: str
+    idempotency_key: str
+    meta: Mapping[str, Any]
+
+
+class MetaWriter:
+    """Attributes:
+    new_key: Gives a string that no client has used before.
+    """
+
+    def __init__(self) -> None:
+        self.new_key = map(f"{secrets.token_hex(8)}%06x".__mod__, count()).__next__
+
+    def write(self, options: SendOptions, timeout: float) -> tuple[dict[str, Any], float]:
+        """The `meta`, and how long to wait for the result."""
+        if not options.keys() <= SendOptions.__optional_keys__:
+            raise TypeError(f"unknown option: {', '.join(options.keys() - SendOptions.__optional_keys__)}")
+        meta = dict(options.get("meta", ()))
+        delivery = meta["delivery"] = options.get("delivery") or meta.get("delivery", "guaranteed")
+        if "ttl" in options:
+            meta["ttlMs"] = int(options["ttl"] * 1000)
+        if "priority" in options:
+            meta["priority"] = options["priority"]
+        if "correlation_id" in options:
+            meta["correlationId"] = options["correlation_id"]
+        if delivery == "acknowledged":
+            timeout += meta.get("ttlMs", 0) / 1000
+        extras = dict(meta.get("_meta", ()))
+        if "pick" in options:
+            extras["pick"] = options["pick"]
+        if "idempotency_key" in options:
+            extras["idempotencyKey"] = options["idempotency_key"]
+        elif delivery != "fire-and-forget" and "idempotencyKey" not in extras:
+            extras |= self.idempotency(timeout)
+        if extras:
+            meta["_meta"] = extras
+        return meta, timeout
+
+    def idempotency(self, timeout: float) -> dict[str, Any]:
+        return {"idempotencyKey": self.new_key(), "idempotencyTtlMs": int((timeout + _KEY_MARGIN_SECONDS) * 1000)}
