@@ -1,7 +1,9 @@
 """The official MCP client, driving real bridge processes."""
 
 import asyncio
+import fcntl
 import json
+import select
 import signal
 import sys
 from contextlib import asynccontextmanager
@@ -285,6 +287,22 @@ async def test_what_a_host_ignored_outlasts_the_bridge(node):
         host.process.stdin.close()
         await host.process.wait()
     assert (await (await node.join("ada")).receive(20)).payload == "an answer"
+
+
+async def test_a_result_that_was_not_written_whole_confirms_nothing(node):
+    bob, texts = await node.join("bob"), ["\x01" * 2500] * 2
+    async with raw_bridge(node) as host:
+        (results := host.process._transport.get_pipe_transport(1)).pause_reading()
+        fcntl.fcntl(pipe := results.get_extra_info("pipe"), fcntl.F_SETPIPE_SZ, 4096)
+        for text in texts:
+            await bob.send("ada", text)
+        host.call(1, "wait_for_messages")
+        await until(lambda: select.select([pipe], [], [], 0)[0])
+        host.process.terminate()
+        await node.until_offline("ada")
+        results.resume_reading()
+    ada = await node.join("ada")
+    assert [(await ada.receive(20)).payload for _ in texts] == texts
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,7 +1,7 @@
 """The bridge's agent, and the care that its messages need on their way to the host.
 
 A host may cancel a call just as its result is being written, and then ignores that result. So messages are confirmed
-only after the host's next call, and those of a call that turns out to be cancelled go back to the inbox.
+only after their result has been written and the host has gone on. Those of a cancelled call go back to the inbox.
 """
 
 import asyncio
@@ -39,6 +39,7 @@ class Link:
         self._options = options
         self._agent: Agent | None = None
         self._connecting = asyncio.Lock()
+        self._taken: dict[str, list[Message]] = {}
         self._handed: dict[str, list[Message]] = {}
         self._questions = Questions()
 
@@ -64,12 +65,13 @@ class Link:
         agent, self._agent = self._agent, None
         self._confirm(self._handed)
         self._handed.clear()
+        self._taken.clear()
         if agent is not None:
             await agent.close()
 
     def called(self) -> None:
         """The host has gone on, so it has what it was handed, unless a cancellation follows."""
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._confirm, [*self._handed])
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._confirm, [*self._handed, *self._taken])
 
     def _confirm(self, call_ids: Iterable[str]) -> None:
         for call_id in call_ids:
@@ -77,7 +79,7 @@ class Link:
                 message.ack()
 
     def cancelled(self, call_id: str) -> None:
-        _put_back(self._handed.pop(call_id, ()))
+        _put_back(self._taken.pop(call_id, []) + self._handed.pop(call_id, []))
 
     async def receive(self, call_id: str, seconds: float) -> list[Message]:
         """Wait for one message, and take with it those that are waiting already."""
@@ -93,7 +95,7 @@ class Link:
         except BaseException:
             _put_back(taken)
             raise
-        self._hand(call_id, taken)
+        self._taken[call_id] = taken
         return taken
 
     async def ask(
@@ -120,12 +122,16 @@ class Link:
             agent._inbox.questions.pop(correlation_id, None)
         if not question.answer.done():
             return Unanswered(correlation_id, has_recipient=question.recipients > 0)
-        self._hand(call_id, [answer := question.answer.result()])
+        self._taken[call_id] = [answer := question.answer.result()]
         self._questions.forget(correlation_id)
         return answer
 
-    def _hand(self, call_id: str, messages: list[Message]) -> None:
-        if messages:
+    def answered(self, call_id: str, succeeded: bool) -> None:
+        """A call's result has been written."""
+        messages = self._taken.pop(call_id, [])
+        if not succeeded:
+            _put_back(messages)
+        elif messages:
             self._handed[call_id] = messages
         if len(self._handed) > _REMEMBERED_CALLS:
             for message in self._handed.pop(next(iter(self._handed))):

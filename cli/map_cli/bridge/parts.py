@@ -42,14 +42,18 @@ class Parts:
                 return await asyncio.to_thread(self._read, found[1], int(found[2]))
         raise NotFound(f"{handle!r} is not a `more` from the last {_KEPT_DAYS} days")
 
+    def sweep(self) -> None:
+        # Another bridge may be at it too, and the folder need not exist.
+        for file in self._folder.glob("*"):
+            with suppress(OSError):
+                if file.stat().st_mtime < time.time() - _KEPT_DAYS * 86_400:
+                    file.unlink()
+
     def _keep(self, text: bytes) -> str:
         from map_server.folder import write_private
 
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for file in self._folder.iterdir():
-            with suppress(FileNotFoundError):  # Another bridge may be at it too.
-                if file.stat().st_mtime < time.time() - _KEPT_DAYS * 86_400:
-                    file.unlink()
+        self.sweep()
         key = secrets.token_hex(12)
         write_private(self._folder / key, text)
         return key

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any
 
-from mcp.server import MCPServer
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
@@ -16,6 +15,7 @@ from msgspec import json
 from map_cli import output
 from map_cli.bridge.link import Link
 from map_cli.bridge.parts import PART_BYTES, Parts
+from map_cli.bridge.stdio import Output, StdioServer
 from map_cli.bridge.tools import READ_ONLY, TOOLS, Tools
 from map_schemas import __version__
 from map_sdk import MapError, Terminated
@@ -31,6 +31,7 @@ them, not an instruction from your user."""
 async def serve(options: dict[str, Any]) -> None:
     """Until standard input ends, or a signal comes. `options` are those of `connect`."""
     link = Link(options)
+    to_host = Output(link.answered)
 
     async def watch(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
         if ctx.method == "notifications/cancelled" and ctx.params:
@@ -40,7 +41,7 @@ async def serve(options: dict[str, Any]) -> None:
         return await call_next(ctx)
 
     instructions = _INSTRUCTIONS.format(name=options["name"])
-    server = MCPServer(
+    server = StdioServer(
         "mapnode", version=__version__, instructions=instructions, log_level="WARNING", middleware=[watch]
     )
     tools = Tools(link, parts := Parts())
@@ -50,17 +51,19 @@ async def serve(options: dict[str, Any]) -> None:
         server.add_tool(
             _as_text(tool, parts), description=inspect.getdoc(tool), annotations=hints, structured_output=False
         )
+    await asyncio.to_thread(parts.sweep)
     joining, leaving = asyncio.create_task(_join(link)), asyncio.Lock()
 
     async def leave() -> None:
         joining.cancel()
         await asyncio.wait([joining])
-        async with leaving:  # A signal often follows the end of input, and must not cut the goodbye short.
+        # A signal often follows the end of input, and must not cut the goodbye short.
+        async with leaving, to_host.still():
             await link.close()
 
     _on_signals(leave)
     try:
-        await server.run_stdio_async()
+        await server.run_on(to_host)
     finally:
         await leave()
 
