@@ -86,7 +86,9 @@ async def ingest(
     parts: dict[str, int] = {}
     refused: dict[str, str] = {}
     empty: set[str] = set()
-    for file in memory_files.with_progress(memory_files.documents_in(path), "Ingesting"):
+    # A name under the folder's is not enough: another folder may have been ingested as `--source THIS/part`.
+    folder = memory_files.source_of(path, path, source).rstrip("/") + "/" if path.is_dir() else None
+    for file in memory_files.with_progress(memory_files.documents_in(path, may_be_none=prune), "Ingesting"):
         name = memory_files.source_of(file, path, source)
         try:
             params = IngestParams(
@@ -95,6 +97,7 @@ async def ingest(
                 format="markdown" if file.suffix.lower() in memory_files.MARKDOWN else "text",
                 agent_id=agent,
                 namespace=namespace,
+                metadata={"folder": folder} if folder else None,
                 share_with=[*share_with] if share_with else None,
             )
             if params.content.strip() or file == path:
@@ -105,39 +108,37 @@ async def ingest(
             refused[name] = str(error)
     summary = f"Ingested {len(parts)} document(s) in {sum(parts.values())} part(s)."
     gone: dict[str, list[str]] = {}
-    if path.is_dir():
-        prefix = memory_files.source_of(path, path, source).rstrip("/") + "/"
+    if folder:
         gone = {
             name: ids
-            for name, ids in (await _documents(node, agent, namespace, prefix)).items()
-            if name in empty or not (name in parts or name in refused or (path / name.removeprefix(prefix)).exists())
+            for name, ids in sorted((await _documents(node, agent, namespace, folder)).items())
+            if name in empty or not (name in parts or name in refused or (path / name.removeprefix(folder)).exists())
         }
-    if prune:
-        count = 0
-        for name, ids in gone.items():
-            count += bool((await node.call(FORGET, ForgetParams(agent_id=agent, source=name, ids=ids))).count)
-        summary += f" Forgot {count}."
-    node.show({"parts": parts, "refused": refused, "gone": sorted(gone)}, lambda: output.line(summary))
-    for name in () if prune else sorted(gone):
-        output.note(f"{name} is gone or empty, and is still remembered; --prune forgets it")
+    for name, ids in gone.items():
+        if prune:
+            await node.call(FORGET, ForgetParams(agent_id=agent, ids=ids))
+        fate = "forgotten" if prune else "still remembered; --prune forgets it"
+        output.note(f"{name} is gone or empty, and is {fate}")
+    node.show({"parts": parts, "refused": refused, "gone": [*gone]}, lambda: output.line(summary))
     for name, reason in refused.items():
         output.note(f"mapnode: {reason}" if name in reason else f"mapnode: {name}: {reason}")
     if refused:
         raise SetupError(f"{len(refused)} file(s) were not ingested")
 
 
-async def _documents(node: "Remote", agent: str, namespace: str | None, prefix: str) -> dict[str, list[str]]:
-    """The ids of the parts of an agent's own documents, for each source that has this prefix."""
+async def _documents(node: "Remote", agent: str, namespace: str | None, folder: str) -> dict[str, list[str]]:
+    """The ids of the parts of an agent's own documents, for each source that came from this folder."""
     from map_schemas.memory import RECENT, RecentParams
 
     found: dict[str, list[str]] = {}
-    params = RecentParams(agent_id=agent, namespace=namespace, kind_filter="document", tier="long", limit=1000)
+    params = RecentParams(
+        agent_id=agent, namespace=namespace, kind_filter="document", metadata={"folder": folder}, limit=1000
+    )
     while True:
         page = await node.call(RECENT, params)
         for item in page.items:
-            name = str(item.meta["source"])
-            if (item.agent_id, item.namespace) == (agent, namespace) and name.startswith(prefix):
-                found.setdefault(name, []).append(item.id)
+            if (item.agent_id, item.namespace) == (agent, namespace):
+                found.setdefault(str(item.meta["source"]), []).append(item.id)
         if page.next_cursor is None:
             return found
         params.cursor = page.next_cursor

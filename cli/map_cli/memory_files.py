@@ -33,7 +33,7 @@ def with_progress(items: Iterable[T], doing: str, total: int | None = None) -> I
     return track(items, doing, total, console=Console(stderr=True), transient=True)
 
 
-def documents_in(path: Path) -> list[Path]:
+def documents_in(path: Path, *, may_be_none: bool) -> list[Path]:
     """A folder's Markdown and text files, at any depth, less hidden ones."""
     if not path.is_dir():
         return [path]
@@ -44,7 +44,7 @@ def documents_in(path: Path) -> list[Path]:
         and file.is_file()
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
-    if not found:
+    if not (found or may_be_none):
         raise SetupError(f"{path} has no file that ends in {', '.join(MARKDOWN + _TEXT)}")
     return found
 

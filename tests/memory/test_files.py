@@ -62,6 +62,9 @@ async def test_a_folders_deleted_files_are_named_and_forgotten_only_when_asked(n
     command = ("ingest", folder, "--agent", "ada", "--source", "docs")
     await run(node, *command)
     await ada.memory.ingest("script.py", source="docs/script.py")
+    (other := tmp_path / "other").mkdir()
+    (other / "api.md").write_text("api.md")
+    await run(node, "ingest", other, "--agent", "ada", "--source", "docs/api")
     await ada.memory.ingest("elsewhere", source="docs/deleted.md", namespace="other")
     await ada.memory.ingest("next door", source="docs2/deleted.md")
     (folder / "deleted.md").unlink()
@@ -69,9 +72,14 @@ async def test_a_folders_deleted_files_are_named_and_forgotten_only_when_asked(n
 
     told = (await run(node, *command)).stderr
     assert [line.split()[0] for line in told.splitlines()] == ["docs/deleted.md", "docs/emptied.md"]
-    assert (await ada.memory.stats()).total == 6
-    assert "Forgot 2." in (await run(node, *command, "--prune")).stdout
-    assert set(contents(await ada.memory.recent())) == {"kept.md", "script.py", "elsewhere", "next door"}
+    assert (await ada.memory.stats()).total == 7
+    assert (await run(node, *command, "--prune")).stderr.count("is forgotten") == 2
+    others = {"api.md", "script.py", "elsewhere", "next door"}
+    assert set(contents(await ada.memory.recent())) == {"kept.md", *others}
+    (folder / "kept.md").unlink()
+    (folder / "emptied.md").unlink()
+    await run(node, *command, "--prune")
+    assert set(contents(await ada.memory.recent())) == others
 
 
 async def test_export_and_import_move_everything(start_node, node, tmp_path):
