@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from map_schemas.base import Count, Empty, JsonObject, Limit, Millis, Wire
 from map_schemas.capabilities import OBSERVE
+from map_schemas.messages import Priority
 from map_schemas.method import Method
 
 EVENT_NOTIFICATION = "map/event"
@@ -44,7 +45,7 @@ class Filter(Wire):
     from_roles: Values = None
     roles: Values = None
     scopes: Values = None
-    priorities: Values = None
+    priorities: Annotated[list[Priority], Meta(max_length=10_000)] | None = None
     correlation_ids: Values = None
     metadata_match: JsonObject | None = None
     environment_match: JsonObject | None = None

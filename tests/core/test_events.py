@@ -5,6 +5,7 @@ import re
 import pytest
 
 from map_server import upkeep
+from map_server.directory import directory
 from map_server.events import view
 from map_server.log import chunks, index
 from map_server.log.entries import EventEntry, MessageEntry
@@ -126,6 +127,26 @@ async def test_a_cursor_older_than_retention_gets_a_notice(start_node):
         assert (await until(lambda late=late: late.events))[0]["type"] == "subscription.overflow"
 
 
+async def test_the_ancestors_of_an_agent_that_left_long_ago_are_found(node, monkeypatch):
+    top = await node.wire_agent("top")
+    await top.call("map/agents/spawn", agentId="kid", parent="top")
+    await top.call("map/agents/unregister", agentId="kid")
+    await top.call("map/send", to="top", meta={"delivery": "guaranteed"})
+    after = (await top.replay(eventTypes=["message_sent"]))[-1]["id"]
+    sent = await top.call("map/send", to="top", meta={"delivery": "guaranteed"})
+    monkeypatch.setattr(directory, "_REMEMBER_DEPARTED_SECONDS", -1)
+    node.node.directory.forget_departed()
+
+    page = await top.call("map/replay", afterEventId=after, filter={"ancestors": "kid", "eventTypes": ["message_sent"]})
+
+    assert [found["event"]["data"]["messageId"] for found in page["events"]] == [sent["messageId"]]
+
+
+async def test_a_priority_that_does_not_exist_is_refused(node):
+    error = await refused((await node.wire()).call("map/replay", filter={"priorities": ["HIGH"]}))
+    assert "HIGH" in error.message and "priorities" in error.message
+
+
 async def test_the_index_changes_no_answer_and_spares_most_reading(node, monkeypatch):
     store, wire, chance = node.node.store, await node.wire(), random.Random(0)
     top = await node.wire_agent("top", role="chief")
@@ -139,6 +160,7 @@ async def test_the_index_changes_no_answer_and_spares_most_reading(node, monkeyp
         EventEntry("test.usual", b"{}", "usual", ["gone"]),
         EventEntry("test.usual", b"{}", crowd[-1], ["top"]),
         EventEntry("mail.turn.added", b'{"conversationId":"c"}'),
+        MessageEntry("m", "participant_1", b'"usual"', 0, b"{}", ["usual"]),
         MessageEntry("m", "usual", b'"rare"', 0, b"{}", ["rare"], priority="urgent"),
     ]
     filters = [
@@ -150,8 +172,10 @@ async def test_the_index_changes_no_answer_and_spares_most_reading(node, monkeyp
         {"fromRoles": ["helper"]},
         {"roles": ["helper"]},
         {"subtree": "top"},
+        {"subtree": "participant_1"},
         {"descendants": "top"},
         {"ancestors": "rare"},
+        {"roles": ["helper", "\0"]},
         {"mail": {"conversationId": "c"}},
     ]
 

@@ -32,10 +32,24 @@ def implied(reader: Reader, wanted: Filter) -> list[Need]:
     by_place = ((_BELOW, wanted.subtree), (_BELOW, wanted.descendants), (_ABOVE, wanted.ancestors))
     return [
         *((dimension, _holders(reader, roles)) for dimension, roles in by_role.items() if roles),
-        *(("parties", set(reader.column(query, agent_id))) for query, agent_id in by_place if agent_id),
+        *(("parties", _family(reader, query, agent_id)) for query, agent_id in by_place if agent_id),
     ]
+
+
+def relatives_of(wanted: Filter) -> list[str]:
+    """The agents whose places in the hierarchy it asks about."""
+    return [name for name in (wanted.subtree, wanted.descendants, wanted.ancestors) if name and _storable(name)]
+
+
+def _family(reader: Reader, query: str, agent_id: str) -> set[str]:
+    """With the id itself, which may be a participant's or a remote agent's, and so have no row."""
+    return {agent_id, *reader.column(query, agent_id)} if _storable(agent_id) else set()
+
+
+def _storable(name: str) -> bool:
+    return "\0" not in name  # No id or role has one, and PostgreSQL would refuse the query.
 
 
 def _holders(reader: Reader, roles: list[str]) -> set[str]:
     query = "SELECT id FROM agents WHERE role IN (VALUES {rows})"
-    return {agent_id for (agent_id,) in reader.bulk(query, [(role,) for role in roles])}
+    return {agent_id for (agent_id,) in reader.bulk(query, [(role,) for role in filter(_storable, roles)])}

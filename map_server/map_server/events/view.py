@@ -114,7 +114,8 @@ class View:
         head = store.head
         stretch, oldest = await store.read(self._read_stretch, positions.next_seq(after), head)
         subjects = [entry for chunk in stretch for entry in chunk.entries if not isinstance(entry, Signal)]
-        await self._directory.recall({name for entry in subjects for name in concerned(entry)})
+        names = {name for entry in subjects for name in concerned(entry)}
+        await self._directory.recall(names.union(needs.relatives_of(self.filter)))
         # Judged now, while the recalled agents are known: a slow reader may take long to get through them.
         events = [found for chunk in stretch for found in self._events_of(chunk) if found[0] > after]
         return events, positions.end_of(stretch[-1].last if stretch else head), oldest
