@@ -1,11 +1,14 @@
-"""Writes methods.md and settings.md from the declarations. `make docs` runs it, and a test checks that it was run."""
+"""Writes the reference pages from the declarations. `make docs` runs it, and a test checks that it was run."""
 
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from msgspec import NODEFAULT, inspect, json
+from typer.main import get_command
 
+from map_cli.main import app
 from map_schemas.errors import known_errors
 from map_server.config import each_setting, settings_type
 from map_server.extension import Extension, installed_extensions
@@ -48,8 +51,27 @@ def settings(extensions: list[Extension]) -> Iterator[str]:
         yield f"| `{'.'.join(path)}` | {shown} | {described.get('description', '')} |"
 
 
+def commands() -> Iterator[str]:
+    yield f"{NOTICE}\n\n# Commands\n"
+    yield "`--help` explains each option. A command uses the default data folder, or the one in `--data DIR`."
+    yield "Those that call a node also take `--json`, and for a node elsewhere `--url`, `--token` and `--ca`.\n"
+    yield "| Command | Does | Options |\n|---|---|---|"
+    yield from command_rows("mapnode", get_command(app))
+
+
+def command_rows(path: str, command: Any) -> Iterator[str]:
+    children = getattr(command, "commands", {})
+    if not children or (command.invoke_without_command and " " in path):
+        own = [each for each in command.params if each.name not in ("data", "url", "token", "ca", "as_json")]
+        arguments = [each.name.upper() for each in own if each.param_type_name == "argument"]
+        options = [f"`{each.opts[0]}`" for each in own if each.param_type_name == "option"]
+        yield f"| `{' '.join([path, *arguments])}` | {command.help.partition(chr(10))[0]} | {' '.join(options)} |"
+    for name, child in children.items():
+        yield from command_rows(f"{path} {name}", child)
+
+
 if __name__ == "__main__":
     ours = sorted(installed_extensions(), key=lambda extension: extension.name != "core")
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
-    for page in (methods, settings):
-        (folder / f"{page.__name__}.md").write_text("\n".join(page(ours)) + "\n", encoding="utf-8")
+    for page in (methods(ours), settings(ours), commands()):
+        (folder / f"{page.__name__}.md").write_text("\n".join(page) + "\n", encoding="utf-8")

@@ -49,7 +49,7 @@ def test_the_settings_examples_load(tmp_path):
 
 def test_the_reference_is_current(tmp_path):
     subprocess.run([sys.executable, ROOT / "docs/generate.py", tmp_path], check=True)
-    for page in ("methods.md", "settings.md"):
+    for page in ("methods.md", "settings.md", "commands.md"):
         assert (ROOT / "docs" / page).read_bytes() == (tmp_path / page).read_bytes(), "run `make docs`"
 
 

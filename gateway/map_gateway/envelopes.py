@@ -7,12 +7,12 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, field,
 
 from map_gateway.keys import Identity, Pin, framed, key_id, verifies
 from map_gateway.settings import LONGEST_LIFETIME_SECONDS
-from map_schemas.base import Count, Id, Text, Wire
+from map_schemas.base import NO_CONTROLS, Count, Id, Text, Wire
 from map_schemas.errors import FederationAuthFailed, InvalidParams
 from map_schemas.federation import FederationEnvelope, Routing, SystemName
 
 # An agent's id or handle, which is longer than the id that it stands for.
-Name = Annotated[str, Meta(min_length=1, max_length=1500, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
+Name = Annotated[str, Meta(min_length=1, max_length=1500, pattern=NO_CONTROLS)]
 
 
 class Notice(Wire):

@@ -23,6 +23,8 @@ def back_up(folder: Path, archive: Path) -> None:
         raise SetupError(f"{folder} holds no SQLite node's data; a PostgreSQL system is saved with pg_dump")
     if archive.exists():
         raise SetupError(f"{archive} exists already; choose another name")
+    if not archive.parent.is_dir():
+        raise SetupError(f"cannot write the backup {archive}: there is no folder {archive.parent}")
     try:
         with tempfile.TemporaryDirectory(dir=archive.parent, prefix=".backup-") as scratch:
             database, draft = Path(scratch, DATABASE_FILE), Path(scratch, "backup")

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 PROTOCOL_VERSION = 1
 
 # `$` alone would let a final newline through.
-Id = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
+NO_CONTROLS = r"^[^\x00-\x1f\x7f]*$(?!\n)"
+Id = Annotated[str, Meta(min_length=1, max_length=256, pattern=NO_CONTROLS)]
 Text = Annotated[str, Meta(max_length=16_384)]
 Millis = Annotated[int, Meta(ge=0, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]

@@ -1,13 +1,14 @@
-"""Text frames for sending. Their header depends on their length alone, so websockets is asked for each just once."""
+"""Text frames for sending. Their header depends on their length alone, so those of short ones are made just once."""
 
 import logging
 import os
 from collections.abc import Iterator
 
-from websockets.frames import Frame, Opcode, apply_mask  # type: ignore[attr-defined]
+from websockets.frames import apply_mask  # type: ignore[attr-defined]
 
 _CACHED_LENGTHS = 8192
 _MASK_BYTES = 4
+_WHOLE_TEXT = 0x81
 
 # At debug level websockets would log headers and frames, tokens included.
 QUIET = logging.Logger("websockets.quiet", logging.CRITICAL)
@@ -15,11 +16,12 @@ QUIET = logging.Logger("websockets.quiet", logging.CRITICAL)
 
 class _Headers(dict[int, bytes]):
     def __init__(self, masked: bool) -> None:
-        self._masked = masked
+        self._mask_bit = 0x80 * masked
 
     def __missing__(self, length: int) -> bytes:
-        frame = Frame(Opcode.TEXT, bytes(length)).serialize(mask=self._masked)
-        header = frame[: len(frame) - length - self._masked * _MASK_BYTES]
+        """RFC 6455, 5.2. websockets makes a header only with a copy of the whole frame."""
+        code, size = (length, 0) if length < 126 else (126, 2) if length < 2**16 else (127, 8)
+        header = bytes([_WHOLE_TEXT, self._mask_bit | code]) + (length.to_bytes(size) if size else b"")
         if length < _CACHED_LENGTHS:
             self[length] = header
         return header

@@ -95,6 +95,7 @@ async def test_a_backup_of_a_running_node_brings_everything_back(start_node, tmp
     await (await node.join("away")).close()
     await (await node.join("sender")).send("away", "kept")
     archive, folder = tmp_path / "backup.tar", tmp_path / "restored"
+    assert "there is no folder" in (await run(node, "backup", archive / "below", check=False)).stderr
     await run(node, "backup", archive)
     await asyncio.to_thread(mapnode, "restore", archive, "--data", folder)
     assert (

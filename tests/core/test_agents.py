@@ -35,6 +35,11 @@ async def test_registration_keeps_every_field_across_a_restart(node):
     ]
 
 
+async def test_a_control_character_in_an_id_is_named_as_the_cause(node):
+    error = await refused((await node.wire()).call("map/agents/register", agentId="a\tb"))
+    assert "without control characters" in error.message and "agentId" in error.message
+
+
 async def test_states_follow_the_table(node):
     wire = await node.wire_agent("a")
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Union
 
 from msgspec import UNSET, Raw, Struct, UnsetType, ValidationError, defstruct, json
 
+from map_schemas.base import NO_CONTROLS
 from map_schemas.errors import InvalidParams, InvalidRequest, MapError, MethodNotFound
 from map_schemas.method import Method
 from map_server.extension import Call, Extension, Handler, Translator, settled
@@ -63,7 +64,8 @@ def _request_type(name: str, route: Route) -> type[Struct]:
 def _refusal(name: str, params: Raw, error: ValidationError) -> MapError:
     if bytes(memoryview(params)[:1]) not in b"{[n":
         return InvalidRequest("`params` must be an object")
-    return InvalidParams(f"wrong params for {name}: {str(error).replace('`$', '`params')}")
+    cause = str(error).replace("`$", "`params").replace(f"matching regex {NO_CONTROLS!r}", "without control characters")
+    return InvalidParams(f"wrong params for {name}: {cause}")
 
 
 class Routes(dict[str, Route]):

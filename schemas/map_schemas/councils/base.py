@@ -4,14 +4,14 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from map_schemas.base import Id
+from map_schemas.base import NO_CONTROLS, Id
 from map_schemas.capabilities import Capability
 
 MOST_ROLES = 64
 # In place of the id of an agent that the caller may not see.
 HIDDEN = "(hidden)"
 
-Name = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
+Name = Annotated[str, Meta(min_length=1, max_length=128, pattern=NO_CONTROLS)]
 Skills = Annotated[list[Id], Meta(max_length=256)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Duration = Annotated[float, Meta(gt=0, le=366 * 86_400)]
