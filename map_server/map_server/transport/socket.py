@@ -1,6 +1,6 @@
 """One WebSocket: websockets' sans-I/O protocol, driven from an asyncio protocol.
 
-Frames written during one turn of the event loop leave in one system call.
+Frames written during one turn of the event loop leave in one system call; those of its first read leave at once.
 """
 
 from __future__ import annotations
@@ -33,15 +33,20 @@ class Outbox:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._sockets: list[Socket] = []
+        self.sockets: list[Socket] = []
 
     def add(self, socket: Socket) -> None:
-        if not self._sockets:
+        if not self.sockets:
             self._loop.call_soon(self.flush)
-        self._sockets.append(socket)
+        self.sockets.append(socket)
+
+    def flush_early(self) -> None:
+        """On a quiet node a turn has one read, which need not wait for its end. The sockets stay listed."""
+        for socket in self.sockets:
+            socket.flush()
 
     def flush(self) -> None:
-        sockets, self._sockets = self._sockets, []
+        sockets, self.sockets = self.sockets, []
         for socket in sockets:
             socket.finish_turn()
 
@@ -112,9 +117,12 @@ class Socket(asyncio.Protocol):
             else:
                 self._other_frame(event)
         if inbox:
+            first_of_turn = not self._outbox.sockets
             # Listed first, so that a sender's reply leaves no later than the message that it sent.
             self.enlist()
             self.serve_inbox()
+            if first_of_turn:
+                self._outbox.flush_early()
         if inbox or self._choked:
             self._waiting_bytes += len(data)
             if self._waiting_bytes > _MAX_WAITING_BYTES and self._reading:
