@@ -102,7 +102,7 @@ def main():
         size = len(json.dumps(shape[2], separators=(",", ":")))
         for style in styles:
             rates = [median(ours(style, way, *shape) for _ in range(RUNS)) for way in ("fire-and-forget", "guaranteed")]
-            label = f"{shape[0]} pairs, {shape[1]} in flight, {size:,} B, {style}"
+            label = f"{shape[0]} pair(s), {shape[1]} in flight, {size:,} B, {style}"
             print(f"{label:<50}{rates[0]:>16,.0f}{rates[1]:>12,.0f}{theirs:>10,.0f}", flush=True)
 
 

@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 from copy import copy
-from functools import cache
 from itertools import count
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from msgspec import DecodeError, Raw, Struct, json
 
 from map_schemas.errors import InvalidRequest, MapError
 from map_schemas.method import Method
+from map_sdk._json import encode, reader_for
 from map_sdk._socket import Socket
 from map_sdk.errors import ConnectionLost, Timeout
 
@@ -54,21 +54,7 @@ class _Pending(Struct, gc=False):
     sent: bool
 
 
-def _as_json(value: object) -> object:
-    """What msgspec does not know by itself: Pydantic's models and NumPy's arrays."""
-    for convert in ("model_dump", "tolist"):
-        if hasattr(value, convert):
-            return getattr(value, convert)()
-    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
-
-
-encode = json.Encoder(enc_hook=_as_json).encode
 _decode_incoming = json.Decoder(_Incoming).decode
-
-
-@cache
-def _reader_for(kind: Any) -> Callable[[Raw], Any]:
-    return json.Decoder(kind, float_hook=float).decode  # As in JavaScript, 1e999 is infinity rather than an error.
 
 
 class Channel:
@@ -110,7 +96,7 @@ class Channel:
         frame = encode(_Request(method.name, params, request_id))
         if len(frame) > self.max_bytes:
             raise InvalidRequest(f"the request has {len(frame)} bytes; the node takes at most {self.max_bytes}")
-        read = _reader_for(method.result)  # type: ignore[arg-type]
+        read: Callable[[Raw], R] = reader_for(method.result)  # type: ignore[arg-type]
         if then is not None:
             read = _passing_to(then, read)
         future: asyncio.Future[R] = self._loop.create_future()
@@ -124,7 +110,8 @@ class Channel:
         if deadline < self._timer_due:
             self._expire_by(deadline)
         if sent and self.socket is not None:
-            self.socket.send(frame)
+            # A lone call has nothing to share a write with. But keyed sends share a commit, if they arrive together.
+            self.socket.send(frame, at_once=len(self._pending) == 1 and not repeatable)
         return future
 
     def notify(self, method: Method[P, Any], params: P) -> None:

@@ -6,8 +6,9 @@ import asyncio
 import inspect
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -74,6 +75,7 @@ class Session:
         self.handlers: dict[Inbox, Handlers] = {}
         self.on_reconnect: list[Callable[[Reconnection], object]] = []
         self.on_failure: list[Callable[[Failure], object]] = []
+        self._callback_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.closed = False
         self._locator = locator
         self._params = sessions.ConnectParams(PROTOCOL_VERSION, kind, name, _CONFIRMS)
@@ -121,19 +123,24 @@ class Session:
         return self.inboxes[agent_id]
 
     def tell(self, callbacks: list[Callable[[Any], object]], news: object) -> None:
-        """An application's callbacks run off the read loop, and cannot break the session."""
+        """Each of an application's callbacks gets its news in order, one at a time."""
+        for callback in callbacks:
+            self.call_back(callback, news, self._callback_turns[id(callback)])
 
-        async def run(callback: Callable[[Any], object]) -> None:
+    def call_back(self, callback: Callable[[Any], object], news: object, turn: asyncio.Lock | None = None) -> None:
+        """It runs off the read loop, and cannot break the session."""
+
+        async def run() -> None:
             try:
-                is_async = inspect.iscoroutinefunction(callback)
-                outcome = callback(news) if is_async else await InThread(callback)(news)
-                if inspect.isawaitable(outcome):
-                    await outcome
+                async with turn or nullcontext():
+                    is_async = inspect.iscoroutinefunction(callback)
+                    outcome = callback(news) if is_async else await InThread(callback)(news)
+                    if inspect.isawaitable(outcome):
+                        await outcome
             except Exception:
                 logger.exception("a callback failed")
 
-        for callback in callbacks:
-            self._run(run(callback))
+        self._run(run())
 
     # Connecting
 

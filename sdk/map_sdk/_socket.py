@@ -65,11 +65,13 @@ class Socket(asyncio.Protocol):
             raise refusal
         self._timer = self._loop.call_later(self._heartbeat, self._beat)
 
-    def send(self, text: bytes) -> None:
+    def send(self, text: bytes, *, at_once: bool = False) -> None:
         """On a socket that is closing, nothing happens; `closed` tells of it."""
         if self._websocket.state is State.OPEN:
             self._websocket.writes.append(client_frame(text, next(self._masks)))
-            if not self._flush_due:
+            if at_once:
+                self._flush()
+            elif not self._flush_due:
                 self._flush_due = True
                 self._loop.call_soon(self._flush)
 

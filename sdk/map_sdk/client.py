@@ -19,9 +19,9 @@ from map_schemas.delivery import Failure
 from map_schemas.errors import DeliveryFailed, MapError, RateLimited, Terminated
 from map_schemas.messages import INJECT, SEND_MESSAGE, InjectParams, SendParams, SendResult, Steering
 from map_schemas.method import Method
-from map_sdk._channel import encode
 from map_sdk._handlers import Handlers, let_next_start
 from map_sdk._inbox import Inbox, Question
+from map_sdk._json import encode
 from map_sdk._opening import Opening
 from map_sdk._session import Reconnection, Session
 from map_sdk.errors import Timeout

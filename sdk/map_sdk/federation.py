@@ -14,7 +14,7 @@ from map_schemas.agents import Agent, AgentFilter, Graph
 from map_schemas.base import Empty
 from map_schemas.errors import SystemNotFound
 from map_schemas.method import Method
-from map_sdk._channel import encode
+from map_sdk._json import encode
 from map_sdk._opening import Opening
 from map_sdk.client import Namespace, _built
 from map_sdk.subscription import Subscription

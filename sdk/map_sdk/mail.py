@@ -9,7 +9,7 @@ from map_schemas import mail as wire
 from map_schemas.mail import Conversation, Participant, ParticipantRole, Thread, Turn, Visibility
 from map_schemas.messages import SendResult
 from map_schemas.method import Method
-from map_sdk._channel import encode
+from map_sdk._json import encode
 from map_sdk.client import Namespace, P, R, _built
 from map_sdk.sending import To
 

@@ -6,15 +6,16 @@ import asyncio
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from msgspec import UNSET, json
+from msgspec import UNSET
 
 from map_schemas.messages import Envelope, SendResult
+from map_sdk._json import reader_for
 
 if TYPE_CHECKING:
     from map_sdk._inbox import Inbox
     from map_sdk.sending import SendOptions
 
-_decode = json.Decoder(float_hook=float).decode
+_decode = reader_for(Any)
 
 
 class Message:

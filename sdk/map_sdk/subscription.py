@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from typing import Self
@@ -14,10 +15,11 @@ from map_schemas import events as wire
 from map_schemas.base import Wire
 from map_schemas.errors import InvalidParams, MapError
 from map_sdk._channel import Channel
+from map_sdk._json import reader_for
 from map_sdk._stream import Stream
 
 _ACKNOWLEDGE_EVERY = 250
-_decode_event = json.Decoder(wire.Event, float_hook=float).decode
+_decode_event: Callable[[Raw], wire.Event] = reader_for(wire.Event)
 
 
 class Arrived(Wire, gc=False):

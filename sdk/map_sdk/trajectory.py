@@ -16,7 +16,7 @@ from map_schemas import agents
 from map_schemas import trajectory as wire
 from map_schemas.errors import MapError
 from map_schemas.trajectory import Checkpoint
-from map_sdk._channel import encode
+from map_sdk._json import encode
 from map_sdk._session import Session
 from map_sdk.agent import Agent
 from map_sdk.client import Namespace, _built
@@ -114,7 +114,7 @@ class _Exchange:
             self._streams[chunk.stream_id].put_nowait(chunk)
 
     def _take_request(self, params: Raw) -> None:
-        self._session.tell([self._answer], json.decode(params, type=wire.ContentRequest))
+        self._session.call_back(self._answer, json.decode(params, type=wire.ContentRequest))
 
     async def _answer(self, request: wire.ContentRequest) -> None:
         async def respond(fields: Mapping[str, Any]) -> None:

@@ -127,6 +127,23 @@ async def test_an_answer_gets_past_more_unread_messages_than_the_window(node):
     assert [(await ada.receive()).payload for _ in range(700)] == list(range(700))
 
 
+async def test_a_slow_callback_gets_its_news_in_order(node):
+    ada, bob, told = await node.join("ada"), await node.join("bob"), []
+    delays = iter([0.1, 0, 0])
+
+    @ada.on_failure
+    def note(failure):
+        time.sleep(next(delays))
+        told.append(failure.message_id)
+
+    sent = [(await ada.send("bob", n)).message_id for n in range(3)]
+    for _ in sent:
+        (await bob.receive()).reject("no")
+    await until(lambda: len(told) == 3)
+
+    assert told == sent
+
+
 async def test_a_question_is_withdrawn_once_its_asker_gives_up(node):
     ada, bob, failures = await node.join("ada"), await node.join("bob"), []
     ada.on_failure(failures.append)
