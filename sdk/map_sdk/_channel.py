@@ -7,15 +7,17 @@ import logging
 from collections.abc import Callable
 from copy import copy
 from itertools import count
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, json
 
 from map_schemas.errors import InvalidRequest, MapError
 from map_schemas.method import Method
 from map_sdk._json import encode, reader_for
-from map_sdk._socket import Socket
 from map_sdk.errors import ConnectionLost, Timeout
+
+if TYPE_CHECKING:
+    from map_sdk._socket import Socket
 
 P = TypeVar("P")
 R = TypeVar("R")

@@ -6,13 +6,13 @@ import ssl
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
 
-from map_sdk._discovery import Locator, StrPath
 from map_sdk._opening import Opening
 from map_sdk._session import Session
 from map_sdk.agent import Agent, AgentOptions
 from map_sdk.client import Client
 
 if TYPE_CHECKING:
+    from map_sdk._discovery import StrPath
     from map_sdk.blocking import BlockingAgent, BlockingClient
 
 C = TypeVar("C", bound=Client)
@@ -87,6 +87,8 @@ def connect(url: str | Sequence[str] | None = None, **options: Any) -> Connectin
     is_agent = name is not None or bool(options)
 
     async def open_session() -> Client:
+        from map_sdk._discovery import Locator  # It brings websockets, which is slow to import.
+
         session = Session(
             Locator(url, **where), "system" if system else "agent" if is_agent else "client", name, **timing
         )

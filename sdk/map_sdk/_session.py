@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, json, structs
 
@@ -23,14 +23,16 @@ from map_schemas.errors import AuthFailed, AuthRequired, MapError, Terminated
 from map_schemas.events import EVENT_NOTIFICATION
 from map_schemas.messages import MESSAGE_NOTIFICATION
 from map_sdk._channel import Channel
-from map_sdk._discovery import Locator, Target
 from map_sdk._handlers import Handlers
 from map_sdk._inbox import Arrival, Inbox
 from map_sdk._registered import Registered
-from map_sdk._socket import Socket
 from map_sdk._threads import InThread
 from map_sdk.errors import ConnectFailed, ConnectionLost
 from map_sdk.subscription import Arrived, Subscription
+
+if TYPE_CHECKING:
+    from map_sdk._discovery import Locator, Target
+    from map_sdk._socket import Socket
 
 logger = logging.getLogger("map_sdk")
 
@@ -159,6 +161,8 @@ class Session:
         raise ConnectFailed("no URL was given")
 
     async def _shake_hands(self, target: Target) -> Socket:
+        from map_sdk._socket import Socket
+
         socket = Socket(target, self._heartbeat, self.channel.receive)
         await socket.open()
         self.channel.socket = socket
