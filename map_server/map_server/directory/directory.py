@@ -61,6 +61,7 @@ def read_snapshot(reader: Reader) -> Snapshot:
 class Directory:
     """Attributes:
     sessions: By participant id.
+    hierarchy_version: Changes whenever the `ancestors` of any agent may have.
     agent_listeners: Called with an agent's record before and after each change. A removed one's is `removed`.
     """
 
@@ -72,6 +73,7 @@ class Directory:
         self.sorted_ids: list[str] = []
         self.scopes: dict[str, ScopeRecord] = {}
         self.scope_of_key: dict[str, str] = {}
+        self.hierarchy_version = 0
         self.children = Index()
         self.with_role = Index()
         self.members = Index()
@@ -143,6 +145,7 @@ class Directory:
         stale = time.monotonic() - _REMEMBER_DEPARTED_SECONDS
         for agent_id in [agent_id for agent_id, (_, seen_at) in self._departed.items() if seen_at < stale]:
             del self._departed[agent_id]
+            self.hierarchy_version += 1
             for listener in self.forget_listeners:
                 listener(agent_id)
 
@@ -163,6 +166,8 @@ class Directory:
 
     def _apply_agent(self, agent: AgentRecord) -> None:
         before = self.agents.get(agent.id)
+        if before is None or before.profile.parent != agent.profile.parent:
+            self.hierarchy_version += 1
         if agent.removed:
             self._departed[agent.id] = (agent, time.monotonic())
             if before:

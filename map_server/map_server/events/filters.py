@@ -1,6 +1,6 @@
 """A subscriber's filter, compiled to tests on log entries."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -8,6 +8,7 @@ from msgspec import ValidationError, json, structs
 
 from map_schemas.events import Filter, MailFilter, Stream, TrajectoryFilter
 from map_server.directory.directory import Directory
+from map_server.events.relatives import Relatives
 from map_server.log.entries import MESSAGE_TYPES, EventEntry, Subject, concerned, priority_of, source_of
 from map_server.rules import any_glob
 from map_server.settings import EventListing
@@ -63,9 +64,6 @@ class Types(dict[str, bool]):
 def compile_tests(wanted: Filter, directory: Directory, sees: Callable[[str], bool]) -> list[Test]:
     """A test for each field that restricts, but for `eventTypes`. Agents that the caller may not see match nothing."""
 
-    def about(entry: Subject) -> Iterator[str]:
-        return filter(sees, concerned(entry))
-
     def role_of(agent_id: str | None) -> str | None:
         agent = directory.known(agent_id)
         return agent.profile.role if agent else None
@@ -73,11 +71,15 @@ def compile_tests(wanted: Filter, directory: Directory, sees: Callable[[str], bo
     def environments(entry: Subject) -> list[object]:
         return [agent.profile.environment for name in concerned(entry)[:1] if (agent := directory.known(name))]
 
+    def related(agent_id: str, counts: Callable[[Relatives, str], bool]) -> Test:
+        relatives = Relatives(directory, agent_id)
+        return lambda entry: sees(agent_id) and any(counts(relatives, name) and sees(name) for name in concerned(entry))
+
     tests: list[Test] = [_from(names) for names in (wanted.from_agents, wanted.agents) if names]
     if from_roles := set(wanted.from_roles or ()):
         tests.append(lambda entry: role_of(source_of(entry)) in from_roles)
     if roles := set(wanted.roles or ()):
-        tests.append(lambda entry: any(role_of(name) in roles for name in about(entry)))
+        tests.append(lambda entry: any(role_of(name) in roles and sees(name) for name in concerned(entry)))
     if scopes := set(wanted.scopes or ()):
         tests.append(lambda entry: entry.scope in scopes)
     if priorities := set(wanted.priorities or ()):
@@ -85,13 +87,11 @@ def compile_tests(wanted: Filter, directory: Directory, sees: Callable[[str], bo
     if correlation_ids := set(wanted.correlation_ids or ()):
         tests.append(lambda entry: entry.correlation_id in correlation_ids)
     if root := wanted.subtree:
-        tests.append(
-            lambda entry: sees(root) and any(n == root or root in directory.ancestors(n) for n in about(entry))
-        )
-    if above := wanted.descendants:
-        tests.append(lambda entry: sees(above) and any(above in directory.ancestors(name) for name in about(entry)))
-    if below := wanted.ancestors:
-        tests.append(lambda entry: sees(below) and not set(about(entry)).isdisjoint(directory.ancestors(below)))
+        tests.append(related(root, lambda relatives, name: name == root or relatives.is_below(name)))
+    if wanted.descendants:
+        tests.append(related(wanted.descendants, Relatives.is_below))
+    if wanted.ancestors:
+        tests.append(related(wanted.ancestors, Relatives.is_above))
     if paths := wanted.environment_match:
         tests.append(lambda entry: any(_has_paths(found, paths) for found in environments(entry)))
     if pairs := wanted.metadata_match:
