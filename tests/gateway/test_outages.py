@@ -238,6 +238,7 @@ async def test_accepted_types_refuse_and_the_rate_limit_defers(linked):
 
     assert [payload["n"] for payload in await received(bob, 2)] == [0, 1]
     await until_peer(alpha, "beta", lambda info: info.queued == 1 and "2 messages a minute" in (info.problem or ""))
+    await until(lambda: len(ada.failures) == 2)
     assert [(failure.reason, failure.code) for failure in ada.failures] == [("refused", 5003)] * 2
 
 
