@@ -87,7 +87,7 @@ async def test_when_a_node_dies_its_agents_move_and_lose_nothing(tmp_path, datab
                 return not (await sender.get_agent("stranded")).online
 
             await until(noticed)
-            assert told == [Reconnection(resumed=True)]
+            assert await until(lambda: told) == [Reconnection(resumed=True)]
 
 
 async def test_while_the_database_is_away_a_node_says_so_and_then_recovers(tmp_path, database):
